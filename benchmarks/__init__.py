@@ -1,0 +1,1 @@
+"""Runnable benchmarks: the papers' experiments, certified accuracy and speed."""

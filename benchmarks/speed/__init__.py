@@ -1,0 +1,1 @@
+"""Side-by-side timings of every feature: ``python -m benchmarks.speed``."""

@@ -1,0 +1,15 @@
+from . import constraints as constraints
+from . import functional as functional
+from . import models as models
+from .bounds import certify as certify
+from .bounds import lipschitz_bound as lipschitz_bound
+from .callbacks.monitor import ComplexityMonitor as ComplexityMonitor
+from .callbacks.projection import LipschitzProjection as LipschitzProjection
+from .callbacks.spectral_normalization import SpectralNormalization as SpectralNormalization
+from .data import NoisyDataModule as NoisyDataModule
+from .mixins import DARC1Mixin as DARC1Mixin
+from .mixins import JacobianMixin as JacobianMixin
+from .mixins import L2Mixin as L2Mixin
+from .mixins import LCNNMixin as LCNNMixin
+from .norms import layer_norms as layer_norms
+from .norms import operator_norm as operator_norm

@@ -1,0 +1,1 @@
+"""Lightning adapters for the constraints and the complexity measures."""

@@ -1,0 +1,13 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("lipreg", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("lipreg")
+torch.set_num_threads(1)  # tests run side by side, one to a core
+
+
+@pytest.fixture(autouse=True)
+def seeded_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
