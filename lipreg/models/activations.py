@@ -1,0 +1,44 @@
+"""Activations for networks with a small Lipschitz constant."""
+
+import torch
+from torch import Tensor, nn
+
+
+class GroupSort(nn.Module):
+    """Sort each group of neighbouring features or channels in ascending order (Anil et al., 2019).
+
+    It only permutes its input, so it is 1-Lipschitz in every p-norm and keeps the gradient's norm. ReLU
+    discards part of that norm at each layer, which a tightly bounded network cannot make up for.
+
+    Args:
+        group_size: Features per group. It must divide the size of axis 1.
+
+    Example:
+        >>> GroupSort()(torch.tensor([[4.0, 3.0, 1.0, 2.0]]))
+        tensor([[3., 4., 1., 2.]])
+    """
+
+    def __init__(self, group_size: int = 2) -> None:
+        super().__init__()
+        if not isinstance(group_size, int) or group_size < 2:
+            raise ValueError(f"group_size must be an integer of at least 2, got {group_size!r}.")
+        self.group_size = group_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Sort within groups along axis 1 of a `(batch, features, ...)` tensor."""
+        if x.ndim < 2 or x.shape[1] % self.group_size:
+            raise ValueError(
+                f"GroupSort needs a (batch, features, ...) input whose features are a multiple of "
+                f"group_size={self.group_size}, got shape {tuple(x.shape)}."
+            )
+        groups = x.unflatten(1, (-1, self.group_size))
+        # An exported graph keeps the plain sort, which `lipschitz_bound` knows to be a permutation.
+        if self.group_size > 2 or torch.compiler.is_exporting():
+            return groups.sort(dim=2).values.flatten(1, 2)
+        # One comparison orders a pair. Its backward pass is also far cheaper than that of minimum and maximum.
+        swap = torch.gt(*groups.unbind(2))
+        return groups.gather(2, torch.stack([swap, ~swap], dim=2).long()).flatten(1, 2)
+
+    def extra_repr(self) -> str:
+        """Show the group size when the module is printed."""
+        return f"group_size={self.group_size}"
