@@ -1,0 +1,23 @@
+"""What every penalty and measure asks of a tensor."""
+
+import torch
+from torch import Tensor
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """The tensor in float32 or better: sums of squares overflow float16 and stall in bfloat16."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def per_sample(outputs: Tensor) -> Tensor:
+    """A model's outputs as a matrix with one row per sample, in float32 or better."""
+    if not isinstance(outputs, Tensor):
+        raise TypeError(
+            f"The model returned a {type(outputs).__name__}. Return one tensor from `forward`, "
+            "with the batch on its first axis."
+        )
+    if outputs.ndim == 0 or outputs.numel() == 0:
+        raise ValueError(
+            f"Expected outputs of shape (batch, ...) with at least one sample, got {tuple(outputs.shape)}."
+        )
+    return widened(outputs if outputs.ndim == 2 else outputs.reshape(len(outputs), -1))

@@ -1,0 +1,99 @@
+"""The penalties that need only the weights or the logits: L2, DARC1 and LCNN."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipreg.functional._tensors import per_sample, widened
+
+
+def penalized_weights(model: nn.Module) -> list[Tensor]:
+    """The parameters that the L2 penalty counts: matrices and kernels, tied ones once.
+
+    Biases and the gains of normalization layers are left out.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+        >>> [tuple(weight.shape) for weight in penalized_weights(model)]
+        [(4, 3)]
+    """
+    weights = {
+        id(parameter): parameter
+        for module in model.modules()
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+        and not nn.parameter.is_lazy(parameter)
+        and parameter.ndim > 1
+        and "bias" not in name
+        and not isinstance(module, nn.LayerNorm | nn.RMSNorm)
+    }
+    return list(weights.values())
+
+
+def l2_penalty(weights: nn.Module | Tensor | Iterable[Tensor]) -> Tensor:
+    r"""The sum of squared weights, $\sum_l \|W_l\|_F^2$.
+
+    Args:
+        weights: Tensors, or a model, which stands for its `penalized_weights`. A sharded weight
+            (DTensor) counts in full, so every rank must make the call.
+
+    Example:
+        >>> l2_penalty([torch.ones(2, 3), torch.full((1, 1), 2.0)])
+        tensor(10.)
+    """
+    if isinstance(weights, nn.Module):
+        weights = penalized_weights(weights)
+    elif isinstance(weights, Tensor):
+        weights = [weights]
+    whole, terms = [], []
+    for weight in weights:
+        if hasattr(weight, "full_tensor"):
+            terms.append(widened(weight).square().sum().full_tensor())  # type: ignore[attr-defined]
+        else:
+            whole.append(weight)
+    if whole:
+        terms.append(_SumOfSquares.apply(*whole))
+    return sum(terms[1:], terms[0]) if terms else torch.zeros(())
+
+
+def darc1_penalty(logits: Tensor) -> Tensor:
+    r"""Kawaguchi et al.'s DARC1 term, $\max_k \frac{1}{m} \sum_i |z_{ik}|$.
+
+    Args:
+        logits: The outputs $z$ for $m$ samples, of shape `(m, ...)`.
+
+    Example:
+        >>> darc1_penalty(torch.tensor([[1.0, -4.0], [3.0, 2.0]]))
+        tensor(3.)
+    """
+    return per_sample(logits).abs().mean(0).max()
+
+
+def lcnn_penalty(logits: Tensor) -> Tensor:
+    r"""Jayadeva et al.'s LCNN term, $\frac{1}{m} \sum_{ik} z_{ik}^2$.
+
+    Args:
+        logits: The outputs $z$ for $m$ samples, of shape `(m, ...)`.
+
+    Example:
+        >>> lcnn_penalty(torch.tensor([[1.0, -4.0], [3.0, 2.0]]))
+        tensor(15.)
+    """
+    return per_sample(logits).square().sum() / len(logits)
+
+
+class _SumOfSquares(torch.autograd.Function):
+    """One graph node for all layers, whose only weight-sized tensors are the gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(*weights)
+        vectors = (widened(weight).flatten() for weight in weights)
+        return torch.stack([torch.dot(vector, vector) for vector in vectors]).sum()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        factor = 2 * grads[0]
+        return tuple(weight * factor for weight in ctx.saved_tensors)
