@@ -1,0 +1,26 @@
+"""Refuse data that cannot fit in memory, before it is loaded."""
+
+import os
+from pathlib import Path
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+SHARE = 0.25  # splitting, scaling and noise each hold a copy for a moment
+
+
+def total_memory() -> float:
+    """Return the bytes of memory of this machine or container, or infinity where the system does not say."""
+    limits = [float("inf")]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        limits.append(int(limit))
+    return min(limits)
+
+
+def require_memory(size: float, what: str, remedy: str = "Use fewer rows or columns.") -> None:
+    """Raise a ValueError if ``size`` bytes are more than a quarter of the memory."""
+    if size > (limit := SHARE * total_memory()):
+        raise ValueError(
+            f"{what} is too large: it needs about {size / 1e9:.3g} GB, and the limit is a quarter of the memory, "
+            f"{limit / 1e9:.3g} GB. {remedy}"
+        )

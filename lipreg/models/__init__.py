@@ -1,0 +1,20 @@
+"""The architectures of both papers, each a LightningModule on one base."""
+
+from lipreg.models.activations import GroupSort
+from lipreg.models.base import Classifier, Regressor, TrainingOptions
+from lipreg.models.convolutional import VGG19, PlainCNN, ShallowConvNet, SVHNNet
+from lipreg.models.mlp import MLP
+from lipreg.models.wide_resnet import WideResNet
+
+__all__ = [
+    "MLP",
+    "VGG19",
+    "Classifier",
+    "GroupSort",
+    "PlainCNN",
+    "Regressor",
+    "SVHNNet",
+    "ShallowConvNet",
+    "TrainingOptions",
+    "WideResNet",
+]

@@ -1,0 +1,221 @@
+"""The training, evaluation and optimizer logic that every shipped model shares."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict, Unpack, get_args
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torchmetrics import MeanMetric, Metric
+from typing_extensions import override
+
+from lipreg.mixins import DARC1Mixin, JacobianMixin, L2Mixin, LCNNMixin
+from lipreg.models.objectives import CrossEntropy, SquaredError
+
+OptimizerName = Literal["adam", "adamw", "sgd"]
+
+
+class TrainingOptions(TypedDict, total=False):
+    """The keyword arguments that every model takes.
+
+    Attributes:
+        optimizer: ``"adam"`` (the default), ``"adamw"`` or ``"sgd"``, which has Nesterov momentum 0.9.
+        lr: The initial learning rate, by default 1e-3.
+        weight_decay: The optimizer's own weight decay, on all parameters. By default none.
+        milestones: The epochs after which the learning rate is multiplied by ``gamma``. By default none.
+        gamma: By default 0.1.
+        l2_weight: The weight of the L2 penalty. Each penalty is off by default.
+        darc1_weight: The weight of the DARC1 penalty.
+        lcnn_weight: The weight of the LCNN penalty.
+        jacobian_weight: The weight of the Jacobian penalty.
+        jacobian_projections: How many random directions estimate the Jacobian penalty, by default one.
+    """
+
+    optimizer: OptimizerName
+    lr: float
+    weight_decay: float
+    milestones: Sequence[int]
+    gamma: float
+    l2_weight: float
+    darc1_weight: float
+    lcnn_weight: float
+    jacobian_weight: float
+    jacobian_projections: int
+
+
+class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
+    """Train ``network`` on ``(x, y)`` batches.
+
+    Everything is logged once an epoch, because a call of ``self.log`` costs as much as a small network's step.
+    The keyword arguments are described in `TrainingOptions`; a subclass changes their defaults by setting the
+    class attributes of the same names.
+    """
+
+    objective: CrossEntropy | SquaredError
+    optimizer: OptimizerName = "adam"
+    lr: float = 1e-3
+    weight_decay: float = 0.0
+    milestones: Sequence[int] = ()
+    gamma: float = 0.1
+
+    def __init__(self, network: nn.Module, **options: Unpack[TrainingOptions]) -> None:
+        super().__init__()
+        _check(options)
+        self.save_hyperparameters(ignore="network")
+        for hyperparameters in (self.hparams, self._hparams_initial):
+            hyperparameters.update({name: _plain(value) for name, value in hyperparameters.items()})
+        for name, value in options.items():
+            setattr(self, name, _plain(value))
+        self.network = network
+        self._train_losses: list[Tensor] = []
+        self._metrics: dict[str, Metric] = {}  # made anew for each pass, so never part of the module tree
+
+    @override
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x)
+
+    @override
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        # Lightning refuses to clip a fused optimizer's gradients under mixed precision.
+        trainer = self._trainer
+        clips_mixed = trainer is not None and bool(trainer.gradient_clip_val) and "mixed" in trainer.precision
+        fused = self.device.type in ("cpu", "cuda") and not clips_mixed
+        settings: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay, "fused": fused or None}
+        if self.optimizer == "sgd":
+            settings |= {"momentum": 0.9, "nesterov": True}
+        kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[self.optimizer]
+        optimizer = kind(self.parameters(), **settings)
+        if not self.milestones:
+            return optimizer
+        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, list(self.milestones), self.gamma)]
+
+    @override
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        x, y = batch
+        output, penalty = self.penalized_forward(x)
+        loss = self.objective.loss(output, y)
+        self._train_losses.append(loss.detach())
+        return loss + penalty
+
+    @override
+    def on_train_epoch_end(self) -> None:
+        super().on_train_epoch_end()
+        if self._train_losses:
+            self.log("train/loss", torch.stack(self._train_losses).float().mean(), prog_bar=True, sync_dist=True)
+            self._train_losses.clear()
+
+    @override
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        self._score(batch, batch_idx)
+
+    @override
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        self._log_scores("val")
+
+    @override
+    def test_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        self._score(batch, batch_idx)
+
+    @override
+    def on_test_epoch_end(self) -> None:
+        super().on_test_epoch_end()
+        self._log_scores("test")
+
+    @override
+    def predict_step(self, batch: Tensor | Sequence[Tensor]) -> Tensor:
+        return self(batch if isinstance(batch, Tensor) else batch[0])
+
+    def _score(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        x, y = batch
+        output = self(x)
+        if batch_idx == 0 or not self._metrics:
+            metrics = {"loss": MeanMetric(nan_strategy="disable"), **self.objective.scores(output)}
+            self._metrics = {name: metric.to(self.device).set_dtype(torch.float32) for name, metric in metrics.items()}
+        loss, *scores = self._metrics.values()
+        loss.update(self.objective.loss(output, y).float(), weight=len(x))
+        for score in scores:
+            score.update(*self.objective.pair(output, y))
+
+    def _log_scores(self, stage: str) -> None:
+        for name, metric in self._metrics.items():
+            self.log(f"{stage}/{name}", metric.compute(), prog_bar=True, sync_dist=True)
+        self._metrics = {}
+
+
+class Classifier(Model):
+    """Train any network that returns logits, with cross entropy.
+
+    Logs ``train/loss`` (without the penalties), ``val/loss``, ``val/accuracy``, ``test/loss`` and ``test/accuracy``.
+
+    Args:
+        network: Maps a batch to logits. A checkpoint holds its weights, not its code, so pass it again to
+            ``load_from_checkpoint(path, network=...)``.
+        temperature: The loss sees ``logits / temperature``. A tightly bounded network cannot make large logits,
+            and needs a temperature below 1 to learn.
+        **options: The optimizer, the schedule and the penalties: see `TrainingOptions`.
+
+    Example:
+        >>> model = Classifier(nn.Linear(4, 3), optimizer="sgd", lr=0.1, jacobian_weight=0.01)
+        >>> model(torch.zeros(2, 4)).shape
+        torch.Size([2, 3])
+    """
+
+    def __init__(self, network: nn.Module, *, temperature: float = 1.0, **options: Unpack[TrainingOptions]) -> None:
+        super().__init__(network, **options)
+        self.objective = CrossEntropy(temperature)
+
+
+class Regressor(Model):
+    """Train any network on a continuous target, with the mean squared error.
+
+    Logs ``train/loss``, and ``loss``, ``r2`` and ``mae`` under ``val/`` and ``test/``.
+
+    Args:
+        network: Maps a batch to one number for each number of the target.
+        **options: The optimizer, the schedule and the penalties: see `TrainingOptions`.
+    """
+
+    objective = SquaredError()
+
+
+class Architecture(Classifier):
+    """A model that builds its own network, and so loads from a checkpoint alone.
+
+    With ``num_classes=None`` it has one output and trains as a `Regressor` does.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        input_shape: Sequence[int],
+        num_classes: int | None,
+        temperature: float,
+        **options: Unpack[TrainingOptions],
+    ) -> None:
+        super().__init__(network, temperature=temperature, **options)
+        self.example_input_array = torch.zeros(2, *input_shape)
+        if num_classes is None:
+            self.objective = SquaredError()
+
+
+def _check(options: TrainingOptions) -> None:
+    known = TrainingOptions.__annotations__
+    for name, value in options.items():
+        if name not in known:
+            raise TypeError(f"Unknown argument {name!r}. Beside its own, a model takes: {', '.join(known)}.")
+        if known[name] is float and not (isinstance(value, int | float | np.number) and 0 <= value < np.inf):
+            raise ValueError(f"{name} must be a finite number, zero or more, got {value!r}.")
+    if options.get("optimizer", "adam") not in get_args(OptimizerName):
+        raise ValueError(f"Unknown optimizer {options['optimizer']!r}. Choose from {get_args(OptimizerName)}.")
+
+
+def _plain(value: Any) -> Any:
+    """Replace NumPy values and ``torch.Size`` by built-in ones, which load with ``weights_only=True``."""
+    if isinstance(value, np.generic | np.ndarray | Tensor):
+        return value.tolist()
+    if isinstance(value, tuple | list | range):
+        return tuple(_plain(item) for item in value)
+    return value
