@@ -1,0 +1,45 @@
+"""A layer seen as a linear operator: which weights, which axes, and its l1, l2 and l-infinity norm."""
+
+from .convolution import Convolution
+from .inputs import InputSizes, evaluating, run_example, sized_operators
+from .lanczos import Estimate, converge, refine
+from .layers import Layer, find_layers
+from .measure import layer_norms, operator_norm
+from .operators import Dense, Gain, Operator, VectorOperator, batch_norm_gain
+from .order import Order, as_order, order_name
+from .precision import at_least_single, widened, without_autocast
+from .selectors import Selector, Selectors, as_selectors, match_layers
+from .sharding import gathered, is_sharded, updating
+
+__all__ = [
+    "Convolution",
+    "Dense",
+    "Estimate",
+    "Gain",
+    "InputSizes",
+    "Layer",
+    "Operator",
+    "Order",
+    "Selector",
+    "Selectors",
+    "VectorOperator",
+    "as_order",
+    "as_selectors",
+    "at_least_single",
+    "batch_norm_gain",
+    "converge",
+    "evaluating",
+    "find_layers",
+    "gathered",
+    "is_sharded",
+    "layer_norms",
+    "match_layers",
+    "operator_norm",
+    "order_name",
+    "refine",
+    "run_example",
+    "sized_operators",
+    "updating",
+    "widened",
+    "without_autocast",
+]

@@ -1,0 +1,176 @@
+"""A convolution as a linear operator."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.modules.conv import _ConvNd
+from typing_extensions import override
+
+from .axis import Axis
+from .fourier import fourier_bound
+from .operators import VectorOperator, absolute_sums
+from .spectrum import spectral_norm
+
+_EXPLICIT_INPUTS = 1024  # up to this many input values, the explicit matrix is cheap, and exact
+_EXPLICIT_ELEMENTS = 2**23
+
+
+@dataclass(frozen=True)
+class Convolution(VectorOperator):
+    """A convolution or its transpose, in one to three dimensions.
+
+    The l1 and l-infinity norms are Gouk's Eq. 12 and 13, times the copies of a pixel that the padding makes.
+
+    Attributes:
+        padding: For each axis, the amounts before and after.
+        size: The input's spatial size. Without it, a norm holds for every size, and the operator cannot be applied.
+    """
+
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    groups: int = 1
+    padding_mode: str = "zeros"
+    transposed: bool = False
+    output_padding: tuple[int, ...] = ()
+    size: tuple[int, ...] | None = None
+    _sources: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, module: _ConvNd) -> Self:
+        """The operator of a torch layer."""
+        amounts = module._reversed_padding_repeated_twice  # has "same" and "valid" as numbers
+        return cls(
+            kernel_size=module.kernel_size,
+            stride=module.stride,
+            padding=tuple(zip(amounts[::2], amounts[1::2], strict=True))[::-1],
+            dilation=module.dilation,
+            groups=module.groups,
+            padding_mode=module.padding_mode,
+            transposed=module.transposed,
+            output_padding=module.output_padding,
+        )
+
+    def at(self, shape: Sequence[int]) -> Self:
+        """The operator on inputs whose shape ends with the spatial size."""
+        size = tuple(shape[-len(self.kernel_size) :])
+        smallest = tuple(axis.smallest_size for axis in self.axes)
+        if len(size) != len(smallest) or any(n < least for n, least in zip(size, smallest, strict=True)):
+            raise ValueError(f"This convolution needs a spatial size of at least {smallest}, got shape {tuple(shape)}.")
+        return replace(self, size=size)
+
+    def capped(self) -> Self:
+        """The operator on an input no larger than it takes to come within 0.25% per axis of the l2 norm."""
+        return self.at([min(axis.size or axis.saturating_size, axis.saturating_size) for axis in self.axes])
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        """The geometry along each spatial axis."""
+        sizes = self.size or (None,) * len(self.kernel_size)
+        return [
+            Axis(taps, stride, dilation, before, after, self.padding_mode, self.transposed, size)
+            for taps, stride, dilation, (before, after), size in zip(
+                self.kernel_size, self.stride, self.dilation, self.padding, sizes, strict=True
+            )
+        ]
+
+    @override
+    def blocks(self, weight: Tensor) -> Tensor:
+        return weight.unflatten(0, (self.groups, -1))
+
+    @override
+    def line_norms(self, weight: Tensor, p: float) -> Tensor:
+        # A transposed convolution's weight has its input channels first.
+        sums = absolute_sums(self.blocks(weight), (p == math.inf) != self.transposed, len(self.kernel_size))
+        if p == 1 and self.padding_mode != "zeros":
+            return sums * math.prod(axis.copies(per_tap=True) for axis in self.axes)
+        return sums
+
+    @override
+    def _l2_norm(self, weight: Tensor) -> Tensor:
+        if self.size and (inputs := self.input_dimension(weight)) <= _EXPLICIT_INPUTS:
+            basis = torch.eye(inputs, dtype=weight.dtype, device=weight.device)
+            if inputs * len(self.apply(weight, basis[0])) <= _EXPLICIT_ELEMENTS:
+                return spectral_norm(self.apply(weight, basis).view(inputs, -1))
+        return weight.new_tensor(fourier_bound(self.blocks(weight), self.axes))
+
+    @override
+    def input_dimension(self, weight: Tensor) -> int:
+        return self._channels(weight) * math.prod(self._size)
+
+    @override
+    def apply(self, weight: Tensor, v: Tensor) -> Tensor:
+        return torch.convolution(self._image(weight, v), weight, None, *self._arguments).flatten()
+
+    @override
+    def adjoint(self, weight: Tensor, u: Tensor) -> Tensor:
+        image = u.new_empty(1, self._channels(weight), *self._padded_size)
+        padded = self._backward(u, image, weight, wrt=0)
+        if not self._pads_first:
+            return padded.flatten()
+        # Each padded position hands its value back to the pixel that it copies; zeros go to a spare slot.
+        pixels = u.new_zeros(image.shape[1], math.prod(self._size) + 1)
+        pixels.index_put_(self._source_index(pixels), padded.flatten(2)[0], accumulate=True)
+        return pixels[:, 1:].flatten()
+
+    @override
+    def add_outer_(self, target: Tensor, u: Tensor, v: Tensor) -> None:
+        target.add_(self._backward(u, self._image(target, v), target, wrt=1))
+
+    def _backward(self, u: Tensor, image: Tensor, weight: Tensor, wrt: int) -> Tensor:
+        output = u.view(1, -1, *self._output_size)
+        wanted = [index == wrt for index in range(3)]
+        return torch.ops.aten.convolution_backward(output, image, weight, None, *self._arguments, wanted)[wrt]
+
+    def _channels(self, weight: Tensor) -> int:
+        return weight.shape[0] if self.transposed else weight.shape[1] * self.groups
+
+    def _image(self, weight: Tensor, v: Tensor) -> Tensor:
+        image = v.reshape(-1, self._channels(weight), *self._size)
+        return self._pad(image) if self._pads_first else image
+
+    def _pad(self, image: Tensor) -> Tensor:
+        amounts = [amount for pair in reversed(self.padding) for amount in pair]
+        return F.pad(image, amounts, "constant" if self.padding_mode == "zeros" else self.padding_mode)
+
+    def _source_index(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        if pixels.device not in self._sources:
+            numbers = torch.arange(1, pixels.shape[1], dtype=torch.float64).view(1, 1, *self._size)
+            self._sources[pixels.device] = self._pad(numbers).flatten().long().to(pixels.device)
+        return torch.arange(len(pixels), device=pixels.device)[:, None], self._sources[pixels.device]
+
+    @property
+    def _size(self) -> tuple[int, ...]:
+        assert self.size is not None, "only a convolution with an input size can be applied"
+        return self.size
+
+    @cached_property
+    def _pads_first(self) -> bool:
+        """Whether the padding is a step of its own: torch's kernels add only zeros, and as many on both sides."""
+        return self.padding_mode != "zeros" or any(before != after for before, after in self.padding)
+
+    @cached_property
+    def _padded_size(self) -> list[int]:
+        return [n + sum(pair) * self._pads_first for n, pair in zip(self._size, self.padding, strict=True)]
+
+    @cached_property
+    def _arguments(self) -> tuple[Sequence[int], Sequence[int], Sequence[int], bool, Sequence[int], int]:
+        padding = [0 if self._pads_first else before for before, _ in self.padding]
+        output_padding = self.output_padding or (0,) * len(padding)
+        return self.stride, padding, self.dilation, self.transposed, output_padding, self.groups
+
+    @cached_property
+    def _output_size(self) -> list[int]:
+        return [
+            (n - 1) * axis.stride + axis.reach + 1 - axis.before - axis.after + extra
+            if self.transposed
+            else (n + axis.before + axis.after - axis.reach - 1) // axis.stride + 1
+            for n, axis, extra in zip(self._size, self.axes, self._arguments[4], strict=True)
+        ]
