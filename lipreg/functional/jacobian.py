@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lipreg.functional._second_order import fast_second_derivatives
 from lipreg.functional._tensors import per_sample
 from lipreg.functional.penalties import lcnn_penalty
 
@@ -46,16 +47,12 @@ def jacobian_penalty(
             "The outputs carry no gradient to the inputs. Call `inputs.requires_grad_()` before the "
             "forward pass and run it with gradients on, or use `jacobian_forward`, which does both."
         )
-    terms = []
-    for direction in _directions(rows, projections, generator):
-        (gradient,) = torch.autograd.grad(
-            outputs,
-            inputs,
-            direction.view(outputs.shape).to(outputs.dtype),
-            retain_graph=True,
-            create_graph=torch.is_grad_enabled(),
-        )
-        terms.append(lcnn_penalty(gradient))  # the same mean of squared norms
+    learning, terms = torch.is_grad_enabled(), []
+    with fast_second_derivatives(outputs, inputs) if learning else nullcontext():
+        for direction in _directions(rows, projections, generator):
+            direction = direction.view(outputs.shape).to(outputs.dtype)
+            (gradient,) = torch.autograd.grad(outputs, inputs, direction, retain_graph=True, create_graph=learning)
+            terms.append(lcnn_penalty(gradient))  # the same mean of squared norms
     return terms[0] if len(terms) == 1 else torch.stack(terms).mean()
 
 

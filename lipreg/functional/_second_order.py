@@ -1,0 +1,127 @@
+"""Faster second derivatives of convolutions and train-mode BatchNorm, where autograd's own are slow.
+
+While the gradient with respect to the inputs is taken, a hook on each such layer's graph node keeps
+the value that autograd computed and gives it a cheaper derivative. The model and its forward graph
+stay as they are, and every other operation keeps autograd's formula.
+
+Below, `g` is the gradient that reached a layer's output, `value` is the one that it passed to its
+input `x`, and `t` is the penalty's gradient with respect to `value`.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+aten = torch.ops.aten
+
+
+@contextmanager
+def fast_second_derivatives(outputs: Tensor, inputs: Tensor) -> Iterator[None]:
+    """Within it, `autograd.grad(outputs, inputs, create_graph=True)` builds the cheaper graph."""
+    with ExitStack() as hooks:
+        pending, seen = [outputs.grad_fn], {None, inputs.grad_fn}
+        while pending:
+            node: Any = pending.pop()
+            if node not in seen:
+                seen.add(node)
+                pending.extend(parent for parent, _ in node.next_functions)
+                if rule := _RULES.get(type(node).__name__):
+                    hooks.enter_context(node.register_hook(partial(rule.hook, node)))
+        yield
+
+
+class _Rule(torch.autograd.Function):
+    """Passes `value` on, as a function of `g` and of the tensors that the layer's node saved."""
+
+    tensors: tuple[str, ...]
+    settings: tuple[str, ...] = ()
+
+    @classmethod
+    def suits(cls, node: Any) -> bool:
+        return True
+
+    @classmethod
+    def hook(cls, node: Any, results: tuple[Tensor | None, ...], grads: tuple[Tensor, ...]) -> tuple[Any, ...]:
+        value, *others = results
+        if (
+            type(value) is not Tensor  # none, or a subclass with rules of its own
+            or value.is_complex()
+            # Activation checkpointing gives each saved tensor out only once.
+            or any(getattr(node, f"_raw_saved_{name}").unpack_hook for name in cls.tensors)
+            or not cls.suits(node)
+        ):
+            return results
+        settings = [getattr(node, f"_saved_{name}") for name in cls.settings]
+        tensors = [getattr(node, f"_saved_{name}") for name in cls.tensors]
+        return cls.apply((value.detach(), settings), grads[0], *tensors), *others
+
+    @staticmethod
+    def forward(ctx: Any, constants: tuple[Tensor, list[Any]], *tensors: Tensor) -> Tensor:
+        value, ctx.settings = constants
+        ctx.save_for_backward(*tensors)
+        return value
+
+
+class _Convolution(_Rule):
+    """Autograd takes the kernel's gradient by a convolution over the batch axis, which no library is tuned for."""
+
+    tensors = ("weight",)
+    settings = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (t,), (g, weight) = grads, ctx.saved_tensors
+        _, needs_g, needs_weight = ctx.needs_input_grad
+        return (
+            None,
+            torch.convolution(t, weight, None, *ctx.settings) if needs_g else None,
+            aten.convolution_backward(g, t, weight, None, *ctx.settings, (False, needs_weight, False))[1],
+        )
+
+
+class _BatchNorm(_Rule):
+    """Autograd's formula makes some forty passes over the activations, and this one eight.
+
+    Per channel, with r = 1 / deviation and n = r (x - mean), the layer's backward pass is the symmetric
+    map B(g) = gamma r (g - mean(g) - n mean(g n)). So the derivatives of <t, B(g)> are B(t) for g,
+    <t, B(g)> / gamma for gamma, and -r (n mean(t B(g)) + B(g) mean(t n) + B(t) mean(g n)) for x.
+    """
+
+    tensors = ("input", "weight", "result1", "result2")
+
+    @classmethod
+    def suits(cls, node: Any) -> bool:
+        return node._saved_training and node._saved_weight is not None
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (t,), (g, x, gamma, mean, r) = grads, ctx.saved_tensors
+        count = x.numel() // len(gamma)
+
+        def backward(grad: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+            """B(grad) for that gain, and mean(grad n)."""
+            mapped, dot, _ = aten.native_batch_norm_backward(
+                grad, x, gain, None, None, mean, r, True, 0.0, (True, True, False)
+            )
+            return mapped, dot / count
+
+        def along_channels(values: Tensor) -> Tensor:
+            return values.view(-1, *[1] * (x.ndim - 2))
+
+        for_g, t_n = backward(t, gamma)
+        unscaled, g_n = backward(g, torch.ones_like(gamma))  # B(g) / gamma, also where gamma is 0
+        for_gamma = (t * unscaled).sum([0, *range(2, x.ndim)], dtype=gamma.dtype)
+        slope = r * r * gamma * for_gamma / count
+        for_x = unscaled.mul_(along_channels(-r * gamma * t_n))
+        for_x.addcmul_(for_g, along_channels(r * g_n), value=-1)
+        for_x.addcmul_(x - along_channels(mean), along_channels(slope), value=-1)
+        return None, for_g, for_x, for_gamma, None, None
+
+
+_RULES: dict[str, type[_Rule]] = {"ConvolutionBackward0": _Convolution, "NativeBatchNormBackward0": _BatchNorm}

@@ -1,0 +1,97 @@
+"""The faster second derivatives against autograd's own."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lipreg.functional import jacobian_penalty
+
+
+def assert_like_autograd(model, x, forward=None, **tolerances):
+    """With one output the random direction is a sign per sample, which the reference can repeat."""
+    x.requires_grad_()
+    outputs = (forward or model)(x).tanh().flatten(1).sum(1, keepdim=True)
+    signs = torch.empty_like(outputs).random_(2, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    (gradient,) = torch.autograd.grad(outputs, x, signs, create_graph=True)
+    expected = gradient.square().sum() / len(x)
+    value = jacobian_penalty(outputs, x, generator=torch.Generator().manual_seed(0))
+    variables = [x, *(p for p in model.parameters() if p.requires_grad)]
+    results = [
+        (v, torch.autograd.grad(v, variables, retain_graph=True, materialize_grads=True)) for v in (value, expected)
+    ]
+    torch.testing.assert_close(*results, **tolerances)
+    return value
+
+
+def node_names(node):
+    return {node.name()}.union(*(node_names(parent) for parent, _ in node.next_functions if parent))
+
+
+@given(
+    axes=st.integers(1, 3),
+    transposed=st.booleans(),
+    geometry=st.fixed_dictionaries(
+        {name: st.integers(1, 2) for name in ("stride", "dilation", "groups")}
+        | {"kernel_size": st.integers(1, 3), "padding": st.integers(0, 1), "bias": st.booleans()}
+    ),
+    frozen=st.booleans(),
+)
+def test_convolutions(axes, transposed, geometry, frozen):
+    layer = getattr(nn, f"Conv{'Transpose' * transposed}{axes}d")(2, 4, **geometry).double()
+    layer.weight.requires_grad_(not frozen)
+    assert_like_autograd(layer, torch.randn(2, 2, *[6] * axes, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (4, 3, 2), (2, 3, 3, 2)])
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm(shape, affine, training):
+    layer = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(3, affine=affine).double().train(training)
+    if affine:
+        layer.weight.data = torch.tensor([-1.5, 0.0, 0.7], dtype=torch.float64)
+        nn.init.normal_(layer.bias)
+    assert_like_autograd(layer, 3 + 2 * torch.randn(shape, dtype=torch.float64))
+
+
+def block():
+    return nn.Sequential(nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(3), nn.GELU())
+
+
+def test_the_faster_formulas_are_the_ones_in_use():
+    value = assert_like_autograd(block(), torch.randn(4, 3, 5, 5), rtol=1e-4, atol=1e-4)
+    assert {"_ConvolutionBackward", "_BatchNormBackward"} <= node_names(value.grad_fn)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda model, x: x + model(model(x)),
+        lambda model, x: model(x.contiguous(memory_format=torch.channels_last)),
+        lambda model, x: checkpoint(model, x, use_reentrant=False),
+        lambda model, x: nn.functional.instance_norm(model(x), weight=model[1].weight),
+    ],
+    ids=["shared and residual", "channels last", "checkpointed", "instance norm"],
+)
+def test_networks(forward):
+    model = block().double()
+    assert_like_autograd(model, torch.randn(4, 3, 5, 5, dtype=torch.float64), lambda x: forward(model, x))
+
+
+@pytest.mark.parametrize("mixed", [True, False])
+def test_bfloat16_follows_float32(mixed):
+    model, x = block(), torch.randn(8, 3, 5, 5)
+
+    def gradients(autocast=False):
+        with torch.autocast("cpu", enabled=autocast):
+            outputs = model(x.requires_grad_()).flatten(1).sum(1)
+            value = jacobian_penalty(outputs, x, generator=torch.Generator().manual_seed(0))
+        return torch.autograd.grad(value, [model[0].weight, model[1].weight, model[1].bias])
+
+    expected = gradients()
+    if not mixed:
+        model, x = model.bfloat16(), x.detach().bfloat16()
+    for gradient, reference in zip(gradients(mixed), expected, strict=True):
+        assert (gradient - reference).norm() < 0.03 * reference.norm()
