@@ -1,14 +1,14 @@
 """A layer seen as a linear operator: which weights, which axes, and its l1, l2 and l-infinity norm."""
 
 from .convolution import Convolution
-from .inputs import InputSizes, evaluating, run_example, sized_operators
+from .inputs import InputSizes, Size, evaluating, largest, run_example, sized_operators
 from .lanczos import Estimate, converge, refine
-from .layers import Layer, find_layers
+from .layers import Layer, find_layers, named_modules
 from .measure import layer_norms, operator_norm
 from .operators import Dense, Gain, Operator, VectorOperator, batch_norm_gain
 from .order import Order, as_order, order_name
 from .precision import at_least_single, widened, without_autocast
-from .selectors import Selector, Selectors, as_selectors, match_layers
+from .selectors import Selector, Selectors, abridged, as_selectors, match_layers
 from .sharding import gathered, is_sharded, updating
 
 __all__ = [
@@ -22,7 +22,9 @@ __all__ = [
     "Order",
     "Selector",
     "Selectors",
+    "Size",
     "VectorOperator",
+    "abridged",
     "as_order",
     "as_selectors",
     "at_least_single",
@@ -32,8 +34,10 @@ __all__ = [
     "find_layers",
     "gathered",
     "is_sharded",
+    "largest",
     "layer_norms",
     "match_layers",
+    "named_modules",
     "operator_norm",
     "order_name",
     "refine",

@@ -24,17 +24,18 @@ class Axis:
 
     @property
     def smallest_size(self) -> int:
-        """The smallest input that has an output."""
+        """No smaller input has an output."""
         if self.transposed:
-            return max(1, math.ceil((self.before + self.after - self.reach) / self.stride) + 1)
+            return 1
         widest = max(self.before, self.after)
         for_padding = {"reflect": widest + 1, "circular": widest}.get(self.padding_mode, 1)
         return max(1, for_padding, self.reach + 1 - self.before - self.after)
 
     @property
-    def saturating_size(self) -> int:
-        """A size past which the l2 norm grows by less than 0.25%: the cost of a Hann window of that width."""
-        return self.smallest_size + 24 * self.reach + max(self.before, self.after) + self.stride - 1
+    def capped_size(self) -> int:
+        """The size, cut down to where the l2 norm is within 0.25% of its limit: the loss to a sine window that wide."""
+        cap = self.smallest_size + 24 * self.reach + self.before + self.after
+        return cap if self.size is None else min(self.size, cap + (self.size - cap) % self.stride)
 
     def copies(self, per_tap: bool) -> int:
         """The most copies of one pixel in the padded input, or in the part of it that one tap slides over."""

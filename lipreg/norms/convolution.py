@@ -68,7 +68,7 @@ class Convolution(VectorOperator):
 
     def capped(self) -> Self:
         """The operator on an input no larger than it takes to come within 0.25% per axis of the l2 norm."""
-        return self.at([min(axis.size or axis.saturating_size, axis.saturating_size) for axis in self.axes])
+        return self.at([axis.capped_size for axis in self.axes])
 
     @cached_property
     def axes(self) -> list[Axis]:

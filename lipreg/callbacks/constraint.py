@@ -1,0 +1,160 @@
+"""What both constraint callbacks share: when, in a Trainer's life, to attach, settle and let go."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_info
+from torch import nn
+from typing_extensions import override
+
+from lipreg.constraints import Constraint
+from lipreg.norms import is_sharded
+
+_REFUSED_STRATEGIES = {
+    "DeepSpeedStrategy": "its master weights would overwrite the constrained ones",
+    "FSDPStrategy": "it shows the optimizer flat shards, and a shard's norm is not the layer's",
+    "XLAFSDPStrategy": "it shows the optimizer flat shards, and a shard's norm is not the layer's",
+}
+
+
+class ConstraintCallback(Callback, ABC):
+    """Keeps a `Constraint` attached during ``fit``. ``validate``, ``test`` and ``predict`` leave the weights alone."""
+
+    def __init__(self) -> None:
+        self._constraint: Constraint | None = None
+        self._state: dict[str, Any] = {}
+        self._state_owner: weakref.ref[nn.Module] | None = None
+        self._bounds: dict[str, float] = {}
+
+    @abstractmethod
+    def _build(self, model: nn.Module) -> Constraint: ...
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        """The bound on each constrained layer, by name, once training has started."""
+        return self._constraint.bounds if self._constraint else self._bounds
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        for name, reason in _REFUSED_STRATEGIES.items():
+            if _is_a(trainer.strategy, name):
+                raise ValueError(
+                    f"{type(self).__name__} does not support {name}: {reason}. Use DDP, or FSDP2 through "
+                    "ModelParallelStrategy."
+                )
+        if self._state_owner and self._state_owner() is not pl_module:
+            self._state = {}
+        # Going first lets every other callback, the learning rate finder included, see constrained weights.
+        trainer.callbacks = sorted(trainer.callbacks, key=lambda c: not isinstance(c, ConstraintCallback))  # type: ignore[attr-defined]
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not (trainer.ckpt_path and trainer.strategy.restore_checkpoint_after_setup):  # else the weights come later
+            self._settle(trainer)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._settle(trainer)
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if any(_may_save_unannounced(trainer, callback) for callback in trainer.checkpoint_callbacks):
+            self._settle(trainer)
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            self._settle(trainer)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._settle(trainer)  # whether or not anyone looks, so that a run which stops here resumes as if it had not
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        constraint = self._settle(trainer)
+        for average in _averages(trainer, "StochasticWeightAveraging"):
+            constraint.settle_copy(average)
+        self._let_go(pl_module)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._constraint:
+            self._bounds = self._constraint.bounds
+            self._constraint.abort()
+            self._let_go(pl_module)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._let_go(pl_module)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        if not self._constraint:
+            return self._state
+        self._settle(self._trainer)  # the checkpoint being built refers to the live weights
+        return self._constraint.state_dict()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._state, self._state_owner = state_dict, None
+        if self._constraint:
+            self._constraint.load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is attached to nothing."""
+        return {**vars(self), "_constraint": None, "_trainer": None, "_state_owner": None, "_state": {}}
+
+    def _settle(self, trainer: Trainer) -> Constraint:
+        if self._constraint:
+            self._constraint.settle()
+        else:
+            model = trainer.lightning_module
+            self._constraint = self._build(model).attach(trainer.optimizers, _example_input(trainer), self._state)
+            self._trainer = trainer
+            rank_zero_info(self._constraint.summary())
+        for average in _averages(trainer, "WeightAveraging"):
+            self._constraint.settle_copy(average)
+        return self._constraint
+
+    def _let_go(self, model: nn.Module) -> None:
+        if self._constraint:
+            self._bounds = self._constraint.bounds or self._bounds
+            self._constraint.detach()
+            self._state, self._state_owner = self._constraint.state_dict(), weakref.ref(model)
+            self._constraint = None
+            del self._trainer
+
+
+def _is_a(instance: object, name: str) -> bool:
+    """``isinstance`` by name, as the ``lightning`` and ``pytorch_lightning`` packages each have their own classes."""
+    return any(cls.__name__ == name for cls in type(instance).__mro__)
+
+
+def _averages(trainer: Trainer, kind: str) -> Iterator[nn.Module]:
+    """The averaged copies of the model. An average of feasible weights need not be feasible."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if _is_a(callback, kind) and callback._average_model is not None:
+            yield callback._average_model.module if kind == "WeightAveraging" else callback._average_model
+
+
+def _may_save_unannounced(trainer: Trainer, checkpoint: Any) -> bool:
+    """Whether a checkpoint may be written now, with weights that are read before `state_dict` is called, if it is."""
+    if steps := getattr(checkpoint, "_every_n_train_steps", 0):
+        return trainer.global_step % steps == 0
+    return bool(getattr(checkpoint, "_train_time_interval", None)) and (
+        checkpoint.save_weights_only or _is_a(trainer.strategy, "ModelParallelStrategy")
+    )
+
+
+def _example_input(trainer: Trainer) -> Any:
+    model = trainer.lightning_module
+    if model.example_input_array is None or any(map(is_sharded, model.parameters())):
+        return None
+    example = move_data_to_device(trainer.precision_plugin.convert_input(model.example_input_array), model.device)
+    return tuple(example) if isinstance(example, list) else example

@@ -1,0 +1,22 @@
+"""A weight may be under one constraint at a time: two would each break the other."""
+
+from weakref import WeakKeyDictionary
+
+from lipreg.norms import Layer
+
+_claims: WeakKeyDictionary[object, set[tuple[int, int | None]]] = WeakKeyDictionary()
+
+
+def claim(layer: Layer, constraint: object) -> None:
+    """Reserve the layer's weight. The constraint keeps the parameter alive, and so its id valid."""
+    weight = (id(layer.parameter), layer.third)
+    if any(weight in weights for other, weights in _claims.items() if other is not constraint):
+        raise ValueError(
+            f"The layer {layer.name!r} is under two constraints at once, and each would break the other. "
+            "Give them different `layers`, or remove the first."
+        )
+    _claims.setdefault(constraint, set()).add(weight)
+
+
+def release(constraint: object) -> None:
+    _claims.pop(constraint, None)

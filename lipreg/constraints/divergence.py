@@ -1,0 +1,39 @@
+"""Reporting weights that are no longer finite, without making each step wait for the device."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from lipreg.norms import abridged
+
+from .slots import Slot
+
+_STEPS_BETWEEN_CHECKS = 200
+
+
+class DivergenceWatch:
+    """Keeps the norms that recent steps computed anyway, and looks at them now and then."""
+
+    def __init__(self, steps: int = 0) -> None:
+        self.steps = steps
+        self._unread: list[tuple[int, Sequence[Slot], Tensor]] = []
+
+    def count_step(self) -> None:
+        if self._unread and self.steps - self._unread[0][0] >= _STEPS_BETWEEN_CHECKS:
+            self.check()
+        self.steps += 1
+
+    def record(self, slots: Sequence[Slot], norms: Tensor) -> None:
+        self._unread.append((self.steps, slots, norms))
+
+    def check(self) -> None:
+        """Raise for the first step at which a norm was NaN or infinite."""
+        unread, self._unread = self._unread, []
+        for step, slots, norms in unread:
+            values = norms.tolist()
+            if names := [repr(slot.layer.name) for slot, n in zip(slots, values, strict=True) if not n < float("inf")]:
+                when = f"after optimizer step {step}" if step else "before the first step"
+                raise FloatingPointError(
+                    f"The weights of layer {abridged(names, 4)} were NaN or infinite {when}. "
+                    "Look for NaN in the data or the loss, or lower the learning rate."
+                )

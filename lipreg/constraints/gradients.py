@@ -1,0 +1,67 @@
+"""Changing a parameter's gradient as backward delivers it, before clipping or DDP's reduction see it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from lipreg.norms import Layer, is_sharded
+
+Conversion = Callable[[Tensor, Tensor], None]
+
+
+class GradientHook:
+    """Applies the in-place, linear ``convert(gradient, weight)`` to all that is accumulated into ``.grad``.
+
+    ``torch.autograd.grad`` is not affected, as it would be by a tensor hook.
+    """
+
+    def __init__(self, layer: Layer, convert: Conversion) -> None:
+        self._layer, self._convert = layer, convert
+        self._handles: list[Any] = []
+        self._parameter: Any = None
+        self._converted = False
+        if is_sharded(layer.parameter):  # FSDP2 sends gradients to a whole parameter that it swaps in for the forward
+            self._handles += [user.register_forward_pre_hook(self._follow_whole_parameter) for user in layer.users]
+        else:
+            self._register(layer.parameter)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._accumulator = None
+
+    def _follow_whole_parameter(self, module: nn.Module, args: object) -> None:
+        parameter = self._layer.parameter
+        if is_sharded(parameter):
+            raise NotImplementedError(
+                f"Spectral normalization does not support tensor parallelism: {self._layer.name}."
+            )
+        if parameter is not self._parameter and parameter.requires_grad:
+            self._register(parameter)
+
+    def _register(self, parameter: Tensor) -> None:
+        from torch.autograd.graph import get_gradient_edge
+
+        self._parameter = parameter
+        self._accumulator: Any = get_gradient_edge(parameter).node  # its hooks last as long as it is referred to
+        self._handles += [
+            self._accumulator.register_prehook(self._before_accumulation),
+            parameter.register_post_accumulate_grad_hook(self._after_accumulation),
+        ]
+
+    def _before_accumulation(self, gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
+        """A later share is converted in a copy, since autograd may hand the same tensor to others."""
+        self._converted = self._parameter.grad is not None
+        if not self._converted or gradients[0] is None:
+            return None
+        return (self._apply(gradients[0].detach().clone()),)
+
+    def _after_accumulation(self, parameter: Tensor) -> None:
+        """The first share is converted where it lies."""
+        if not self._converted and parameter.grad is not None:
+            self._apply(parameter.grad.detach())
+
+    def _apply(self, gradient: Tensor) -> Tensor:
+        self._convert(self._layer.part(gradient), self._layer.part(self._parameter.detach()))
+        return gradient

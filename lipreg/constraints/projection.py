@@ -1,0 +1,160 @@
+"""Gouk's Algorithm 1: project each layer onto its norm bound after every update."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lipreg.norms import Convolution, Dense, Gain, Layer, Order, Selectors, abridged, find_layers, order_name, refine
+
+from . import replicas
+from .base import Constraint
+from .settings import ITERATIONS, Bound, Method, ProjectionSettings
+from .shrink import clip_lines_, clip_singular_values_, factors
+from .slots import Batch, Slot
+
+_HEAVY = 4  # a first projection that shrinks a layer more than this many times is reported
+
+
+def project_after_step(
+    model: nn.Module,
+    optimizer: Optimizer,
+    bound: Bound,
+    p: Order,
+    *,
+    layers: Selectors | None = None,
+    method: Method = "rescale",
+    relative: bool = False,
+    example_input: Any = None,
+) -> "Projection":
+    """Apply ``W <- W / max(1, ||W||_p / bound)`` now and after each ``optimizer.step()``.
+
+    The arguments are those of `lipreg.LipschitzProjection`. Call this once the model is on its device.
+
+    Args:
+        example_input: For ``p=2``, tells the convolutions their input sizes before the first forward pass does.
+
+    Returns:
+        A handle, which is also a context manager: see `Constraint`.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> model.weight.data = torch.tensor([[3.0, -1.0]])
+        >>> handle = project_after_step(model, torch.optim.SGD(model.parameters()), bound=2, p="inf")
+        >>> model.weight.data
+        tensor([[ 1.5000, -0.5000]])
+        >>> handle.remove()
+    """
+    return Projection(model, ProjectionSettings(bound, p, layers, method, relative)).attach([optimizer], example_input)
+
+
+class Projection(Constraint):
+    """The constraint behind `project_after_step` and `lipreg.LipschitzProjection`."""
+
+    def __init__(self, model: nn.Module, settings: ProjectionSettings) -> None:
+        self._settings = settings
+        self._first_excess: dict[str, float] = {}
+        super().__init__(model, settings.choose(find_layers(model)))
+
+    @override
+    def _goal(self) -> str:
+        low, high = min(slot.asked for slot in self._slots), max(slot.asked for slot in self._slots)
+        amount = f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
+        unit = " times its start" if self._settings.relative else ""
+        return f"Projection keeps the {order_name(self._settings.p)} norm at most {amount}{unit}"
+
+    @override
+    def _new_slot(self, layer: Layer, bound: float) -> Slot:
+        is_l2 = self._settings.p == 2
+        convolution = is_l2 and isinstance(layer.operator, Convolution)
+        dense = is_l2 and isinstance(layer.operator, Dense) and self._settings.method == "rescale"
+        return Slot(layer, layer.operator, bound, iterative=convolution or dense, needs_size=convolution)
+
+    @override
+    def _after_update(self, slots: list[Slot]) -> None:
+        self._share_variances(slots)
+        for batch in self._batched(slots):
+            for weights in batch.weights():
+                norms = None
+                if batch.iterative:
+                    estimates = [slot.warm_estimate(weight) for slot, weight in zip(batch.slots, weights, strict=True)]
+                    norms = refine(estimates, weights, ITERATIONS)
+                    for slot in batch.slots:
+                        slot.settled = False
+                self._watch.record(batch.slots, self._project(batch, weights, norms, settling=False))
+
+    def _project(self, batch: Batch, weights: list[Tensor], norms: Tensor | None, settling: bool) -> Tensor:
+        p = self._settings.p
+        if norms is None and self._settings.method == "clip":
+            return torch.stack(
+                [
+                    clip_singular_values_(weight, slot.bound, settling)
+                    if p == 2 and isinstance(slot.operator, Dense)
+                    else clip_lines_(slot.operator, weight, p, slot.bound, settling)
+                    for slot, weight in zip(batch.slots, weights, strict=True)
+                ]
+            )
+        if norms is None:
+            lines = [slot.operator.line_norms(weight, p) for slot, weight in zip(batch.slots, weights, strict=True)]
+            norms = torch.stack(torch._foreach_max(lines))
+        torch._foreach_mul_(weights, factors(norms, batch.bounds, weights[0].dtype, settling).unbind())
+        return norms
+
+    def _share_variances(self, slots: list[Slot]) -> None:
+        """Between DDP's broadcasts each rank has a running variance of its own, which would part the replicas."""
+        if self._distributed and (variances := [s.operator.variance for s in slots if isinstance(s.operator, Gain)]):
+            replicas.take_from_first_rank(variances, via=self._slots[0].layer.parameter.device)
+
+    @override
+    def _settle(self, slots: list[Slot]) -> None:
+        self._share_variances(slots)
+        known = len(self._first_excess)
+        super()._settle(slots)
+        heavy = [(excess, name) for name, excess in list(self._first_excess.items())[known:] if excess > _HEAVY]
+        if heavy:
+            layers = abridged((f"{name} {excess:.3g}x" for excess, name in sorted(heavy, reverse=True)), 6)
+            warnings.warn(
+                f"The first projection shrank these layers heavily: {layers}. That erases what a trained model has "
+                "learned: to fine-tune, use `relative=True`.",
+                stacklevel=2,
+            )
+
+    @override
+    def _settle_batch(self, batch: Batch, weights: list[Tensor]) -> Tensor:
+        for slot, weight in zip(batch.slots, weights, strict=True):
+            if slot.gain is not None and slot.checksum == _checksum(weight):
+                weight.mul_(slot.gain)  # the size is known now: give back what the bound for any size took
+            slot.gain = slot.checksum = None
+        return super()._settle_batch(batch, weights)
+
+    @override
+    def _impose(self, batch: Batch, weights: list[Tensor], norms: Tensor | None) -> Tensor:
+        for index, (slot, weight) in enumerate(zip(batch.slots, weights, strict=True)):
+            if slot.reference is None and (self._settings.relative or not slot.asked):
+                norm = slot.operator.norm(weight, self._settings.p) if norms is None else norms[index]
+                self._take_reference(slot, norm.item())
+        norms = self._project(Batch(batch.slots), weights, norms, settling=True)
+        for slot, norm in zip(batch.slots, norms.tolist(), strict=True):
+            self._first_excess.setdefault(slot.layer.name, norm / slot.bound)
+        return norms
+
+    def _take_reference(self, slot: Slot, norm: float) -> None:
+        if norm and slot.asked:
+            slot.reference = norm
+        else:
+            warnings.warn(f"The layer {slot.layer.name!r} is left free: held to 0, it could not learn.", stacklevel=2)
+            slot.asked, slot.reference = slot.asked or 1.0, math.inf
+
+    @override
+    def _impose_for_any_size(self, slot: Slot, weight: Tensor) -> None:
+        norm = 1.0 if self._settings.relative else slot.operator.norm(weight, 2).item()
+        factor = factors(Batch([slot]).bounds.new_tensor(norm), slot.asked or math.inf, weight.dtype, settling=True)
+        slot.gain, slot.checksum = 1 / factor, _checksum(weight.mul_(factor))
+
+
+def _checksum(weight: Tensor) -> float:
+    return weight.abs().sum().item()

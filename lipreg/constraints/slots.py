@@ -1,0 +1,121 @@
+"""What a constraint remembers of each layer, and the batches in which it treats them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lipreg.norms import Estimate, Layer, Operator, Size, VectorOperator, at_least_single, is_sharded, updating
+
+
+@dataclass(eq=False)
+class Slot:
+    """One layer under a constraint.
+
+    Attributes:
+        operator: The map whose norm is constrained.
+        asked: The bound as given: a norm, or a multiple of ``reference``.
+        iterative: Whether the norm is estimated rather than computed.
+        needs_size: Whether the estimate waits for a convolution's input size.
+        size: The largest input size so far.
+        reference: The layer's norm at the start, for a relative bound.
+        gain: The weight as the user or the optimizer last wrote it, divided by the stored one.
+        checksum: Recognizes a weight that was scaled while its input size was unknown.
+        norm: The estimate's value when the constraint last wrote the weight.
+        settled: Whether the estimate has converged since the last update.
+        raw: Whether the optimizer has the weight just now.
+    """
+
+    layer: Layer
+    operator: Operator
+    asked: float
+    iterative: bool
+    needs_size: bool
+    size: Size = ()
+    estimate: Estimate | None = None
+    reference: float | None = None
+    gain: Tensor | None = None
+    checksum: float | None = None
+    norm: float | None = None
+    settled: bool = False
+    raw: bool = False
+
+    @property
+    def bound(self) -> float:
+        return self.asked if self.reference is None else self.asked * self.reference
+
+    def resize(self, size: Size) -> None:
+        """Estimate a convolution's norm on inputs of this size from now on; any size if it is empty."""
+        convolution: Any = self.layer.operator
+        operator = (convolution.at(size) if size else convolution).capped()
+        if operator != self.operator:
+            self.operator, self.estimate = operator, None
+        self.size, self.needs_size = size or operator.size, False
+
+    def warm_estimate(self, weight: Tensor) -> Estimate:
+        assert isinstance(self.operator, VectorOperator)
+        if self.estimate is None:
+            self.estimate, self.settled = Estimate.start(self.operator, weight), False
+        return self.estimate
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = {"gain": self.gain} | ({"u": self.estimate.u, "v": self.estimate.v} if self.estimate else {})
+        state = {name: getattr(self, name) for name in _PLAIN_STATE}
+        return state | {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items() if tensor is not None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        weight = self.layer.parameter
+        tensors = {
+            name: value.to(weight.device, at_least_single(weight.dtype))
+            for name, value in state.items()
+            if isinstance(value, Tensor)
+        }
+        if self.size:
+            self.operator, self.needs_size = self.layer.operator, True
+        if state["size"]:
+            self.resize(tuple(state["size"]))
+        for name in _PLAIN_STATE:
+            setattr(self, name, state[name])
+        self.gain, self.estimate, self.raw = tensors.get("gain"), None, False
+        if "v" in tensors and isinstance(self.operator, VectorOperator):
+            self.estimate = Estimate(self.operator, tensors["u"], tensors["v"])
+
+
+_PLAIN_STATE = ("size", "reference", "checksum", "norm", "settled")
+
+
+class Batch:
+    """Slots that one call can treat together: they share a device, a type and a way of finding the norm."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        parameter = slots[0].layer.parameter
+        self.slots = slots
+        self.iterative = slots[0].iterative
+        self.sharded = is_sharded(parameter)
+        self.bounds = torch.tensor(
+            [slot.bound for slot in slots], dtype=at_least_single(parameter.dtype), device=parameter.device
+        )
+
+    def weights(self) -> Iterator[list[Tensor]]:
+        """Yield the whole weights, once. Changes to them reach the parameters."""
+        if self.sharded:
+            (slot,) = self.slots
+            with updating(slot.layer.parameter) as whole:
+                yield [slot.layer.part(whole)]
+        else:
+            yield [slot.layer.part(slot.layer.parameter.detach()) for slot in self.slots]
+
+
+def batches(slots: Sequence[Slot]) -> list[Batch]:
+    """Group the slots. A sharded weight goes alone, so that one is gathered at a time; a tied one waits its turn."""
+    groups = defaultdict(list)
+    uses: Counter[object] = Counter()
+    for slot in slots:
+        parameter = slot.layer.parameter
+        uses[id(parameter), slot.layer.third] += 1
+        key = (parameter.device, parameter.dtype, slot.iterative, uses[id(parameter), slot.layer.third])
+        groups[slot if is_sharded(parameter) else key].append(slot)
+    return [Batch(group) for group in groups.values()]

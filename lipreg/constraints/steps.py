@@ -1,0 +1,57 @@
+"""Running code around an optimizer's update, wherever forward and backward happen."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+Action = Callable[[Optimizer], None]
+
+
+def around_updates(
+    optimizer: Optimizer, before: Action, after: Action, before_forward: Action
+) -> list[RemovableHandle]:
+    """Call ``before`` once the gradients are ready, and ``after`` once the step is over.
+
+    Lightning runs forward and backward in a closure inside ``step``, and LBFGS runs that closure several times, with
+    updates in between. So a closure is wrapped in ``before_forward`` and ``before``.
+    """
+
+    def pre_hook(stepping: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _is_inner_step(stepping):
+            return None
+        positional = len(args) > 1  # the first argument is the optimizer itself
+        closure = args[1] if positional else kwargs.get("closure")
+        if not callable(closure):
+            return before(optimizer)
+
+        def wrapped(*closure_args: Any, **closure_kwargs: Any) -> Any:
+            before_forward(optimizer)
+            loss = closure(*closure_args, **closure_kwargs)
+            before(optimizer)
+            return loss
+
+        return ((args[0], wrapped, *args[2:]), kwargs) if positional else (args, kwargs | {"closure": wrapped})
+
+    def post_hook(stepping: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not _is_inner_step(stepping):
+            after(optimizer)
+
+    return [optimizer.register_step_pre_hook(pre_hook), optimizer.register_step_post_hook(post_hook)]
+
+
+def _is_inner_step(optimizer: Optimizer) -> bool:
+    """Whether the hook that asks was fired by ``super().step()`` in a subclass, whose own step fires it too.
+
+    The call stack tells; a counter would be left wrong by an exception, and skip every later step in silence.
+    """
+    if type(optimizer).__base__ is Optimizer:
+        return False
+    frame: Any = inspect.currentframe()
+    step = frame = frame.f_back.f_back
+    while frame := frame.f_back:
+        if frame.f_code is step.f_code and frame.f_locals.get("self") is optimizer:
+            return True
+    return False
