@@ -86,8 +86,10 @@ class ConstraintCallback(Callback, ABC):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._constraint:
             self._bounds = self._constraint.bounds
-            self._constraint.abort()
-            self._let_go(pl_module)
+            try:
+                self._constraint.abort()
+            finally:
+                self._let_go(pl_module)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -35,7 +35,7 @@ class GradientHook:
         parameter = self._layer.parameter
         if is_sharded(parameter):
             raise NotImplementedError(
-                f"Spectral normalization does not support tensor parallelism: {self._layer.name}."
+                f"{self._layer.name!r} is tensor-parallel, which spectral normalization does not support."
             )
         if parameter is not self._parameter and parameter.requires_grad:
             self._register(parameter)

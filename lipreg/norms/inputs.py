@@ -84,5 +84,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[0][1])  # some modules do more in this method than set the flag
         for module, training in modes:
             module.training = training

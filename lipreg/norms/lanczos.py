@@ -104,13 +104,15 @@ def _lanczos(estimates: list[Estimate], weights: list[Tensor], steps: int) -> Te
 
 
 def _orthonormal_part(vector: Tensor, basis: Tensor) -> Tensor:
-    """The unit vector that extends the basis; almost zero once the basis spans all there is."""
-    precision = torch.finfo(vector.dtype)
-    floor = vector_norm(vector, dim=2, keepdim=True).add_(precision.tiny / precision.eps)
+    """The unit vector that extends the basis, or zero once the basis spans all there is.
+
+    A second pass removes the first one's rounding errors. If those were most of the vector, nothing new was in it.
+    """
     columns = basis.mT
-    for _ in range(2):  # one pass leaves rounding errors that grow from step to step
-        vector = vector.baddbmm(vector.bmm(columns), basis, alpha=-1)
-    return vector / vector_norm(vector, dim=2, keepdim=True).add_(floor, alpha=precision.eps)
+    once = vector.baddbmm(vector.bmm(columns), basis, alpha=-1)
+    twice = once.baddbmm(once.bmm(columns), basis, alpha=-1)
+    length = vector_norm(twice, dim=2, keepdim=True)
+    return twice / length.masked_fill_(length + length <= vector_norm(once, dim=2, keepdim=True), torch.inf)
 
 
 def _leading_eigenvector(matrices: Tensor) -> Tensor:

@@ -39,8 +39,8 @@ def operator_norm(layer: nn.Module, p: Order, input_shape: Sequence[int] | None 
     found = find_layers(layer)
     if [each.name for each in found] != [""]:
         raise TypeError(
-            f"{type(layer).__name__} is not one linear operator. operator_norm takes a Linear layer, a convolution or a "
-            "BatchNorm layer with running statistics."
+            f"{type(layer).__name__} is not one linear operator. operator_norm takes a Linear layer, a convolution or "
+            "a BatchNorm layer with running statistics."
             + (f" layer_norms measures its parts: {abridged(each.name for each in found)}." if found else "")
         )
     operator = found[0].operator
