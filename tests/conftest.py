@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("methods", "setups")
 settings.register_profile("lipreg", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("lipreg")
 torch.set_num_threads(1)  # tests run side by side, one to a core

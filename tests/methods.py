@@ -49,17 +49,18 @@ class Method:
         bases = (self.export,) * self.is_mixin + (steps, package.LightningModule)
         return type("Model", bases, self.arguments.copy() if self.is_mixin else {})()
 
-    def assert_feasible(self, state, callback, tight=True):
-        """By the explicit matrices, no layer is 1% above its bound and, if `tight`, some layer is near it."""
+    def assert_feasible(self, state, callback):
+        """By the explicit matrices, no layer is 1% above its bound. Returns the largest ratio of norm to bound."""
         cnn = small_cnn_like(state, "net.")
         bounds = {name.removeprefix("net."): bound for name, bound in callback.bounds.items()}
         assert set(bounds) >= set("036")
         if self.arguments.get("conv") == "reshape":  # one power iteration lags, and promises no bound
             flattened = [cnn[int(name)].weight.detach().flatten(1).svd().S[0].item() for name in bounds]
             assert all(0.999 < norm < 1.5 for norm in flattened)
-        else:
-            worst = max(norm / bounds[name] for name, norm in true_norms(cnn, callback.p, bounds).items())
-            assert 0.9 * tight <= worst <= (1.01 if callback.p == 2 else 1.00001)
+            return max(flattened)
+        worst = max(norm / bounds[name] for name, norm in true_norms(cnn, callback.p, bounds).items())
+        assert worst <= (1.01 if callback.p == 2 else 1.00001)
+        return worst
 
 
 class Penalized(lipreg.L2Mixin, lipreg.DARC1Mixin, lipreg.LCNNMixin, lipreg.JacobianMixin, Steps, L.LightningModule):

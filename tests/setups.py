@@ -33,9 +33,8 @@ def assert_works(method, steps=Steps, package=L, prepare=lambda model: model, fr
     model, callbacks, fitted, states = fit(method)
     if method.is_constraint:
         assert len(states) > 1
-        for state in states:
-            method.assert_feasible(state, callbacks[0], tight=False)
-        method.assert_feasible(model.state_dict(), callbacks[0])
+        ratios = [method.assert_feasible(state, callbacks[0]) for state in [*states, model.state_dict()]]
+        assert max(ratios) > 0.98  # the bound was met by projecting, not by chance or by shrinking too far
     elif method.is_mixin:
         (name,) = (key.removesuffix("_weight") for key in method.arguments)
         assert fitted.callback_metrics[f"penalty/{name}"] > 0

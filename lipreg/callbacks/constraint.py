@@ -54,7 +54,7 @@ class ConstraintCallback(Callback, ABC):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not (trainer.ckpt_path and trainer.strategy.restore_checkpoint_after_setup):  # else the weights come later
+        if not trainer.strategy.restore_checkpoint_after_setup:  # or a checkpoint may yet replace the weights
             self._settle(trainer)
 
     @override

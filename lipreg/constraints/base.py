@@ -32,6 +32,8 @@ class Constraint(ABC):
 
     def __init__(self, model: nn.Module, bounds: Mapping[Layer, float]) -> None:
         self._model = model
+        self._fsdp_modules = [module for module in model.modules() if hasattr(module, "reshard")]
+        self._reshard()
         self._free = {layer.name: reason for layer in bounds if (reason := obstacle(layer))}
         self._slots = [self._new_slot(layer, bound) for layer, bound in bounds.items() if layer.name not in self._free]
         if not self._slots:
@@ -81,6 +83,7 @@ class Constraint(ABC):
         Raises:
             FloatingPointError: If a weight has become NaN or infinite.
         """
+        self._reshard()
         self._hold(slot for optimizer in self._optimizers for slot in self._trainable(optimizer))
         self._adopt_sizes()
         self._settle(list(self._held))
@@ -188,6 +191,7 @@ class Constraint(ABC):
     # The step.
 
     def _on_gradients(self, optimizer: Optimizer) -> None:
+        self._reshard()
         slots = self._trainable(optimizer)
         new = self._hold(slots)
         if unsized := [slot for slot in slots if slot.needs_size and slot.layer.parameter.grad is not None]:
@@ -212,6 +216,11 @@ class Constraint(ABC):
         return self._batches[key]
 
     # Which layers are held.
+
+    def _reshard(self) -> None:
+        """After a forward pass with no backward, FSDP2 leaves a gathered copy in place of the real parameter."""
+        for module in self._fsdp_modules:
+            module.reshard()  # type: ignore[operator]
 
     def _slots_of(self, optimizer: Optimizer) -> list[Slot]:
         layout = [len(group["params"]) for group in optimizer.param_groups]  # fine-tuning adds groups as it goes

@@ -37,7 +37,7 @@ def test_trainer_options(method, options):
 @each_method
 def test_bfloat16_weights(method):
     if method.export is lipreg.SpectralNormalization:
-        with pytest.raises(ValueError, match="needs float32 or float64 weights.*bf16-mixed"):
+        with pytest.raises(ValueError, match=r"needs float32 or float64 weights.*bf16-mixed"):
             assert_works(method, precision="bf16-true")
     else:
         assert_works(method, precision="bf16-true")
@@ -79,12 +79,15 @@ def test_a_gradient_scaler_that_skips_steps(method, fused):
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), self.lr, fused=fused)
 
+        def direction(self):
+            return (self.net[6].weight / self.net[6].weight.norm()).detach()
+
         def training_step(self, batch, batch_idx):
-            self.before = self.net[6].weight.detach().clone()
+            self.before = self.direction()
             return self.loss(batch) * (torch.inf if batch_idx % 3 == 1 else 1)
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            skipped = torch.allclose(self.net[6].weight, self.before, rtol=0.02)
+            skipped = torch.allclose(self.direction(), self.before)
             assert skipped == (batch_idx % 3 == 1)
 
     def plugins():
@@ -141,12 +144,12 @@ def test_weight_averaging(method, averaging):
 def test_lr_find_is_constrained_and_leaves_no_trace(method):
     class Watched(Steps):
         def training_step(self, batch, batch_idx):
-            if method.is_constraint and batch_idx:
-                assert self.net[6].weight.norm() < 2
+            if method.is_constraint:  # one free step at this rate would take any of the norms past 3
+                assert torch.linalg.matrix_norm(self.net[6].weight, callbacks[0].p) < 2
             return self.loss(batch)
 
-    tuned, plain = method.module(Watched), method.module()
-    tuning = trainer(*method.callbacks())
+    tuned, plain, callbacks = method.module(Watched), method.module(), method.callbacks()
+    tuning = trainer(*callbacks)
     Tuner(tuning).lr_find(
         tuned, loader(), min_lr=1, max_lr=2, num_training=5, early_stop_threshold=None, update_attr=False
     )
