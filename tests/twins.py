@@ -20,6 +20,7 @@ def parametrized_twin(model, handle):
             model.get_submodule(name).weight.copy_(normalized)
             gain = layer.parametrizations.weight.original.norm() / normalized.norm()
         saved.update(u=method._u.clone(), v=method._v.clone(), gain=gain)
+        del saved["sample"]
         method._v.copy_(start)
     handle.load_state_dict(state)
     return twin

@@ -14,7 +14,7 @@ GRAM_STEPS = 7  # the fewest that bring every layer within 1% of the SVD
 
 
 def response(operator: Convolution, weight: Tensor) -> tuple[Tensor, float]:
-    """The matrices that lipreg bounds: the same folded kernel, grid and precision. Only for square, undilated layers."""
+    """The matrices that lipreg bounds, for a square, undilated layer: the same folding, grid and precision."""
     (axis, _), stride = operator.axes, min(operator.stride[0], operator.kernel_size[0])
     kernel = nn.functional.pixel_unshuffle(nn.functional.pad(weight.double(), [0, -axis.taps % stride] * 2), stride)
     degree, points = kernel.shape[-1] - 1, axis.circular_embedding()[0]

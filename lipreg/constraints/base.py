@@ -96,7 +96,7 @@ class Constraint(ABC):
         for slot in self._held:
             layer = layers[slot.layer.name]
             operator = slot.operator if slot.iterative else layer.operator
-            twins.append(replace(slot, layer=layer, operator=operator, estimate=None, gain=None, checksum=None))
+            twins.append(replace(slot, layer=layer, operator=operator, estimate=None, gain=None, sample=None))
         self._settle(twins)
 
     def remove(self) -> None:

@@ -15,7 +15,7 @@ from . import replicas
 from .base import Constraint
 from .settings import ITERATIONS, Bound, Method, ProjectionSettings
 from .shrink import clip_lines_, clip_singular_values_, factors
-from .slots import Batch, Slot
+from .slots import Batch, Slot, sampled
 
 _HEAVY = 4  # a first projection that shrinks a layer more than this many times is reported
 
@@ -126,9 +126,9 @@ class Projection(Constraint):
     @override
     def _settle_batch(self, batch: Batch, weights: list[Tensor]) -> Tensor:
         for slot, weight in zip(batch.slots, weights, strict=True):
-            if slot.gain is not None and slot.checksum == _checksum(weight):
+            if slot.gain is not None and slot.sample is not None and (slot.sample == sampled(weight)).all():
                 weight.mul_(slot.gain)  # the size is known now: give back what the bound for any size took
-            slot.gain = slot.checksum = None
+            slot.gain = slot.sample = None
         return super()._settle_batch(batch, weights)
 
     @override
@@ -153,8 +153,4 @@ class Projection(Constraint):
     def _impose_for_any_size(self, slot: Slot, weight: Tensor) -> None:
         norm = 1.0 if self._settings.relative else slot.operator.norm(weight, 2).item()
         factor = factors(Batch([slot]).bounds.new_tensor(norm), slot.asked or math.inf, weight.dtype, settling=True)
-        slot.gain, slot.checksum = 1 / factor, _checksum(weight.mul_(factor))
-
-
-def _checksum(weight: Tensor) -> float:
-    return weight.abs().sum().item()
+        slot.gain, slot.sample = 1 / factor, sampled(weight.mul_(factor)).clone()

@@ -11,7 +11,7 @@ Bound = float | Mapping[str, float] | Mapping[type, float] | Mapping[str | type,
 Method = Literal["rescale", "clip"]
 ConvNorm = Literal["operator", "reshape"]
 
-ITERATIONS = 3
+ITERATIONS = 2
 """Warm Lanczos steps after each update."""
 
 

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from lipreg.norms import Estimate, Layer, Operator, Size, VectorOperator, at_least_single, is_sharded, updating
 
+_PLAIN_STATE = ("size", "reference", "norm", "settled")
+_SAMPLED = 32
+
 
 @dataclass(eq=False)
 class Slot:
@@ -23,7 +26,7 @@ class Slot:
         size: The largest input size so far.
         reference: The layer's norm at the start, for a relative bound.
         gain: The weight as the user or the optimizer last wrote it, divided by the stored one.
-        checksum: Recognizes a weight that was scaled while its input size was unknown.
+        sample: A few entries of the weight as the constraint last wrote it, by which an edit is noticed.
         norm: The estimate's value when the constraint last wrote the weight.
         settled: Whether the estimate has converged since the last update.
         raw: Whether the optimizer has the weight just now.
@@ -38,7 +41,7 @@ class Slot:
     estimate: Estimate | None = None
     reference: float | None = None
     gain: Tensor | None = None
-    checksum: float | None = None
+    sample: Tensor | None = None
     norm: float | None = None
     settled: bool = False
     raw: bool = False
@@ -62,7 +65,9 @@ class Slot:
         return self.estimate
 
     def state_dict(self) -> dict[str, Any]:
-        tensors = {"gain": self.gain} | ({"u": self.estimate.u, "v": self.estimate.v} if self.estimate else {})
+        tensors = {"gain": self.gain, "sample": self.sample} | (
+            {"u": self.estimate.u, "v": self.estimate.v} if self.estimate else {}
+        )
         state = {name: getattr(self, name) for name in _PLAIN_STATE}
         return state | {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items() if tensor is not None}
 
@@ -79,12 +84,14 @@ class Slot:
             self.resize(tuple(state["size"]))
         for name in _PLAIN_STATE:
             setattr(self, name, state[name])
-        self.gain, self.estimate, self.raw = tensors.get("gain"), None, False
+        self.gain, self.sample, self.estimate, self.raw = tensors.get("gain"), tensors.get("sample"), None, False
         if "v" in tensors and isinstance(self.operator, VectorOperator):
             self.estimate = Estimate(self.operator, tensors["u"], tensors["v"])
 
 
-_PLAIN_STATE = ("size", "reference", "checksum", "norm", "settled")
+def sampled(weight: Tensor) -> Tensor:
+    """A view of entries from all over the weight. They show edits through ``.data``, which no version counter does."""
+    return weight.as_strided((_SAMPLED,), ((weight.numel() - 1) // (_SAMPLED - 1),))
 
 
 class Batch:

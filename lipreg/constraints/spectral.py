@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lipreg.norms import Convolution, Dense, Layer, Selectors, find_layers, refine, without_autocast
+from lipreg.norms import Convolution, Dense, Layer, Selectors, find_layers, inner_product, refine, without_autocast
 
 from .base import Constraint
 from .gradients import GradientHook
 from .settings import ITERATIONS, ConvNorm, SpectralSettings
-from .slots import Batch, Slot
+from .slots import Batch, Slot, sampled
 
 _EDITED = 1e-3  # a weight whose u^T N v is this far from c, relatively, was written by someone else
 
@@ -94,9 +94,9 @@ class Normalization(Constraint):
             return
         if estimate := slot.estimate:
             with without_autocast(weight):
-                u = estimate.u * (_inner_product(gradient, weight) / -self._settings.scale)
-                estimate.operator.add_outer_(gradient, u.to(weight.dtype), estimate.v.to(weight.dtype))
-        gradient.mul_(slot.gain.reciprocal())
+                u = estimate.u * inner_product(gradient, weight)
+                estimate.operator.add_outer_(gradient, u.to(weight), estimate.v.to(weight), -1 / self._settings.scale)
+        gradient.div_(slot.gain)
 
     @override
     def _before_update(self, slots: list[Slot]) -> None:
@@ -123,20 +123,17 @@ class Normalization(Constraint):
 
     def _gains(self, batch: Batch, weights: list[Tensor]) -> Tensor:
         """``sigma / c`` for each weight; 1 for one that is raw, or was edited or loaded and so is the new ``W``."""
-        gains, values = [], []
-        for index, (slot, weight) in enumerate(zip(batch.slots, weights, strict=True)):
-            known = slot.gain is not None and not slot.raw
-            gains.append(slot.gain if slot.gain is not None and known else batch.bounds.new_ones(()))
-            estimate = slot.estimate
-            values.append(estimate.value(weight) if known and estimate and len(estimate.u) else batch.bounds[index])
-        scale = self._settings.scale
-        return torch.where((torch.stack(values) - scale).abs_() < _EDITED * scale, torch.stack(gains), 1)
+        gains = [batch.bounds.new_ones(()) if slot.gain is None or slot.raw else slot.gain for slot in batch.slots]
+        now = [sampled(weight) for weight in weights]
+        then = [sample if slot.sample is None else slot.sample for slot, sample in zip(batch.slots, now, strict=True)]
+        return torch.stack(gains).masked_fill_((torch.stack(now) != torch.stack(then)).any(1), 1)
 
     def _normalize(self, batch: Batch, weights: list[Tensor], norms: Tensor) -> None:
-        gains = torch.where(norms > 0, norms / batch.bounds, 1)
-        torch._foreach_mul_(weights, gains.reciprocal().unbind())
-        for slot, gain in zip(batch.slots, gains.unbind(), strict=True):
-            slot.gain, slot.raw = gain, False
+        gains = (norms / batch.bounds).masked_fill_(norms.logical_not(), 1).unbind()
+        torch._foreach_div_(weights, gains)
+        samples = torch.stack([sampled(weight) for weight in weights])
+        for slot, gain, sample in zip(batch.slots, gains, samples.unbind(), strict=True):
+            slot.gain, slot.sample, slot.raw = gain, sample, False
 
     @override
     def _is_settled(self, slot: Slot) -> bool:
@@ -163,11 +160,3 @@ class Normalization(Constraint):
     def _impose_for_any_size(self, slot: Slot, weight: Tensor) -> None:
         batch = Batch([slot])
         self._normalize(batch, [weight], slot.operator.norm(weight, 2).to(batch.bounds).view(1))
-
-
-def _inner_product(a: Tensor, b: Tensor) -> Tensor:
-    """The sum of ``a * b``, with no temporary, in whatever order ``b`` lies in memory."""
-    if not b.is_contiguous():
-        order = sorted(range(b.ndim), key=b.stride, reverse=True)
-        a, b = a.permute(order), b.permute(order)
-    return a.reshape(-1).dot(b.reshape(-1))

@@ -2,6 +2,7 @@
 
 from .convolution import Convolution
 from .inputs import InputSizes, Size, evaluating, largest, run_example, sized_operators
+from .kernels import inner_product
 from .lanczos import Estimate, converge, refine
 from .layers import Layer, find_layers, named_modules
 from .measure import layer_norms, operator_norm
@@ -33,6 +34,7 @@ __all__ = [
     "evaluating",
     "find_layers",
     "gathered",
+    "inner_product",
     "is_sharded",
     "largest",
     "layer_norms",

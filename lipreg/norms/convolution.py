@@ -14,7 +14,8 @@ from typing_extensions import override
 
 from .axis import Axis
 from .fourier import fourier_bound
-from .operators import VectorOperator, absolute_sums
+from .kernels import absolute_sums
+from .operators import VectorOperator
 from .spectrum import spectral_norm
 
 _EXPLICIT_INPUTS = 1024  # up to this many input values, the explicit matrix is cheap, and exact
@@ -83,7 +84,7 @@ class Convolution(VectorOperator):
 
     @override
     def blocks(self, weight: Tensor) -> Tensor:
-        return weight.unflatten(0, (self.groups, -1))
+        return weight.unsqueeze(0) if self.groups == 1 else weight.unflatten(0, (self.groups, -1))
 
     @override
     def line_norms(self, weight: Tensor, p: float) -> Tensor:
@@ -121,8 +122,8 @@ class Convolution(VectorOperator):
         return pixels[:, 1:].flatten()
 
     @override
-    def add_outer_(self, target: Tensor, u: Tensor, v: Tensor) -> None:
-        target.add_(self._backward(u, self._image(target, v), target, wrt=1))
+    def add_outer_(self, target: Tensor, u: Tensor, v: Tensor, alpha: float = 1) -> None:
+        target.add_(self._backward(u, self._image(target, v), target, wrt=1), alpha=alpha)
 
     def _backward(self, u: Tensor, image: Tensor, weight: Tensor, wrt: int) -> Tensor:
         output = u.view(1, -1, *self._output_size)

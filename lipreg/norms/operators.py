@@ -4,16 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from typing_extensions import override
 
+from .kernels import absolute_sums, matrix_vector, vector_matrix
 from .order import Order, as_order
 from .precision import at_least_single, widened
 from .spectrum import spectral_norm
-
-_CHUNK = 2**20  # elements whose absolute values are still in the CPU's cache when they are summed
 
 
 class Operator(ABC):
@@ -56,8 +54,8 @@ class VectorOperator(Operator):
         """Return ``A^T u``."""
 
     @abstractmethod
-    def add_outer_(self, target: Tensor, u: Tensor, v: Tensor) -> None:
-        """Add the gradient of ``<u, A v>`` with respect to the weight to ``target``."""
+    def add_outer_(self, target: Tensor, u: Tensor, v: Tensor, alpha: float = 1) -> None:
+        """Add ``alpha`` times the gradient of ``<u, A v>`` with respect to the weight to ``target``."""
 
 
 @dataclass(frozen=True)
@@ -84,19 +82,19 @@ class Dense(VectorOperator):
 
     @override
     def apply(self, weight: Tensor, v: Tensor) -> Tensor:
-        return self.matrix(weight).mv(v)
+        return matrix_vector(self.matrix(weight), v)
 
     @override
     def adjoint(self, weight: Tensor, u: Tensor) -> Tensor:
-        return u @ self.matrix(weight)
+        return vector_matrix(u, self.matrix(weight))
 
     @override
-    def add_outer_(self, target: Tensor, u: Tensor, v: Tensor) -> None:
+    def add_outer_(self, target: Tensor, u: Tensor, v: Tensor, alpha: float = 1) -> None:
         if target.ndim == 2:
-            target.addr_(u, v)
+            target.addr_(u, v, alpha=alpha)
         else:
             target = target.movedim(self.output_axis, 0)
-            target.addcmul_(u.view(-1, *[1] * (target.ndim - 1)), v.view(target.shape[1:]))
+            target.addcmul_(u.view(-1, *[1] * (target.ndim - 1)), v.view(target.shape[1:]), value=alpha)
 
 
 @dataclass(frozen=True)
@@ -125,22 +123,3 @@ class Gain(Operator):
 def batch_norm_gain(gamma: Tensor, variance: Tensor, eps: float) -> Tensor:
     """The signed factor by which BatchNorm multiplies each channel in eval mode."""
     return gamma / (variance + eps).sqrt_()
-
-
-def absolute_sums(blocks: Tensor, rows: bool, tap_axes: int = 0) -> Tensor:
-    """Sum ``|blocks|``, shaped ``(..., rows, columns, *taps)``, within each row or each column. Axes are kept."""
-    taps = tuple(range(-tap_axes, 0))
-    row, column = -tap_axes - 2, -tap_axes - 1
-    dtype = at_least_single(blocks.dtype)
-    if not blocks.is_cpu:
-        return torch.linalg.vector_norm(blocks, 1, (column if rows else row, *taps), keepdim=True, dtype=dtype)
-
-    # On CPU that fused kernel is not vectorized; `abs` and `sum` are, and chunks keep their temporary small.
-    axes = (column, *taps) if rows else (row,)
-    if blocks.numel() <= _CHUNK:
-        sums = blocks.abs().sum(axes, keepdim=True, dtype=dtype)
-    else:
-        chunks = blocks.split(max(1, _CHUNK * blocks.shape[row] // blocks.numel()), row)
-        parts = torch.cat([chunk.abs().sum(axes, keepdim=True, dtype=dtype) for chunk in chunks], row)
-        sums = parts if rows else parts.sum(row, keepdim=True)
-    return sums.sum(taps, keepdim=True) if taps and not rows else sums

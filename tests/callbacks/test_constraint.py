@@ -131,7 +131,7 @@ def test_two_callbacks_share_a_model_but_not_a_weight():
     model, pair = Plain(), [LipschitzProjection(0.5, 2, layers=name) for name in ("Linear", "Conv2d")]
     trainer(*pair).fit(model, loader())
     assert worst_norm(model.state_dict()) == pytest.approx(0.5, rel=1e-3)
-    with pytest.raises(ValueError, match="'net.6' is under two constraints"):
+    with pytest.raises(ValueError, match=r"'net\.6' is under two constraints"):
         trainer(pair[0], SpectralNormalization()).fit(model, loader())
     trainer(SpectralNormalization()).fit(model, loader())  # the failed fit let go of the weights
     assert worst_norm(model.state_dict()) == pytest.approx(1, rel=1e-3)

@@ -118,7 +118,7 @@ def test_an_edited_weight_is_the_new_raw_weight(edit):
     layer = nn.Linear(3, 4)
     layer.weight.data.mul_(10)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0)
-    handle = normalize_spectrum(layer, optimizer)
+    handle = normalize_spectrum(layer, optimizer, iterations=3)
     edit(layer.weight)
     sigma = torch.linalg.matrix_norm(layer.weight, 2).item()
     layer(torch.randn(2, 3)).sum().backward()

@@ -1,0 +1,76 @@
+"""The passes over a weight that run at every step, arranged for the memory bandwidth that limits them."""
+
+import math
+import threading
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .precision import at_least_single
+
+_SMALL = 2**15  # elements below which the number of calls matters more than the memory that they touch
+_CHUNK = 2**19  # elements whose absolute values are still in the CPU's cache when they are summed
+_BANDS = 8
+
+
+def absolute_sums(blocks: Tensor, rows: bool, tap_axes: int = 0) -> Tensor:
+    """Sum ``|blocks|``, shaped ``(..., rows, columns, *taps)``, within each row or each column. Axes are kept."""
+    taps = tuple(range(-tap_axes, 0))
+    row, column = -tap_axes - 2, -tap_axes - 1
+    dtype = at_least_single(blocks.dtype)
+    if not blocks.is_cpu:
+        return torch.linalg.vector_norm(blocks, 1, (column if rows else row, *taps), keepdim=True, dtype=dtype)
+
+    # On CPU that fused kernel is not vectorized, and takes three times as long as `abs` and `sum` in chunks.
+    axes = (column, *taps) if rows else (row,)
+    if blocks.numel() <= _CHUNK:
+        sums = _absolute(blocks).sum(axes, keepdim=True, dtype=dtype)
+    else:
+        chunks = blocks.split(max(1, _CHUNK * blocks.shape[row] // blocks.numel()), row)
+        parts = torch.cat([_absolute(chunk).sum(axes, keepdim=True, dtype=dtype) for chunk in chunks], row)
+        sums = parts if rows else parts.sum(row, keepdim=True)
+    return sums.sum(taps, keepdim=True) if taps and not rows else sums
+
+
+def matrix_vector(matrix: Tensor, v: Tensor) -> Tensor:
+    """``matrix @ v``."""
+    if (bands := _bands(matrix)) is None:
+        return matrix.mv(v)
+    return v.expand(len(bands), 1, -1).bmm(bands.mT).view(-1)
+
+
+def vector_matrix(u: Tensor, matrix: Tensor) -> Tensor:
+    """``u @ matrix``."""
+    if (bands := _bands(matrix)) is None:
+        return matrix.t().mv(u)
+    return u.reshape(len(bands), 1, -1).bmm(bands).sum((0, 1))
+
+
+def inner_product(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of ``a * b``, with no temporary, in whatever order ``b`` lies in memory."""
+    if not b.is_contiguous():
+        order = sorted(range(b.ndim), key=b.stride, reverse=True)
+        a, b = a.permute(order), b.permute(order)
+    return a.flatten().dot(b.flatten())
+
+
+def _bands(matrix: Tensor) -> Tensor | None:
+    """A large matrix as a batch of bands of rows. On some CPUs MKL gives ``mv`` one core, and a batch all of them."""
+    if matrix.numel() < _CHUNK or not matrix.is_cpu:
+        return None
+    return matrix.unflatten(0, (math.gcd(len(matrix), _BANDS), -1))
+
+
+def _absolute(chunk: Tensor) -> Tensor:
+    """``|chunk|``, valid until the next call. A new temporary would often be paged in again at each step."""
+    size = chunk.numel()
+    if size <= _SMALL or size > _CHUNK or chunk.requires_grad or not chunk.is_contiguous():
+        return chunk.abs()
+    return torch.abs(chunk, out=_scratch(chunk.dtype, threading.get_ident())[:size].view_as(chunk))
+
+
+@cache
+def _scratch(dtype: torch.dtype, thread: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(_CHUNK, dtype=dtype, device="cpu")
