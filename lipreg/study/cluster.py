@@ -1,0 +1,42 @@
+"""Run jobs on a Ray cluster. Data goes through its object store and records come back, so no disk is shared."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import as_completed
+from contextlib import contextmanager
+from functools import partial
+
+from lipreg.study.folder import Record
+from lipreg.study.training import Executor, Job, Protocol, failure, train
+
+
+@contextmanager
+def connect(address: str, protocol: Protocol) -> Iterator[Executor]:
+    """Join the running cluster at ``address``, unless this process has joined one already."""
+    try:
+        import ray
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("a study on a cluster needs Ray: install lipreg with its extra [ray]") from error
+    if address in ("", "local"):  # Ray would start a cluster that listens on every interface
+        raise ValueError("ray must be the address of a running cluster, or 'auto'; on one machine, use workers")
+
+    is_ours = not ray.is_initialized()
+    if is_ours:
+        ray.init(address, log_to_driver=False, logging_level="warning")
+    try:
+        task = ray.remote(num_cpus=protocol.threads, num_gpus=int("GPU" in ray.cluster_resources()), max_retries=3)
+        yield partial(_run, partial(task(train).remote, ray.put(protocol)))
+    finally:
+        if is_ours:
+            ray.shutdown()
+
+
+def _run(submit: partial, jobs: Sequence[Job]) -> Iterator[tuple[Job, Record]]:
+    from ray.exceptions import RayError
+
+    references = [submit(job) for job in jobs]
+    futures = {reference.future(): job for reference, job in zip(references, jobs, strict=True)}
+    for future in as_completed(futures):
+        try:
+            yield futures[future], future.result()
+        except RayError as error:  # Ray has run the job again after each lost worker, and given up
+            yield futures[future], failure(f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}")

@@ -1,0 +1,55 @@
+"""Which runs a study needs."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+from lipreg.study.methods import Candidate, Method
+
+
+def digest(value: Any) -> str:
+    """A short name for plain data. The order of keys counts, as it does in a mapping of bounds."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:10]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One training, which several methods may share."""
+
+    noise: float
+    seed: int
+    model_args: Mapping[str, Any]
+    constraint: Mapping[str, Any]
+
+    @cached_property
+    def name(self) -> str:
+        return f"{digest([self.noise, self.model_args, self.constraint])}-seed{self.seed}"
+
+    @property
+    def reference(self) -> "Run | None":
+        """The run whose layer norms set this one's bounds, if they are fractions."""
+        return replace(self, constraint={}) if "fraction" in self.constraint else None
+
+
+class Trial(NamedTuple):
+    """A line of ``runs.csv``: a method at one strength, noise level and seed."""
+
+    method: str
+    candidate: Candidate
+    run: Run
+
+
+def trials(methods: Sequence[Method], noise: Sequence[float], seeds: int) -> Iterator[Trial]:
+    for method, level in product(methods, noise):
+        for candidate, seed in product(method.candidates, range(seeds)):
+            yield Trial(method.name, candidate, Run(level, seed, candidate.model_args, candidate.constraint))
+
+
+def waves(trials: Sequence[Trial]) -> tuple[list[Run], list[Run]]:
+    """Each run once: those that can start at once, then those that wait for a reference."""
+    runs = {run.name: run for trial in trials for run in (trial.run.reference, trial.run) if run}.values()
+    return [run for run in runs if not run.reference], [run for run in runs if run.reference]

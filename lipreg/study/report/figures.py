@@ -1,0 +1,225 @@
+"""The figures of both papers, drawn from any study's results at the width of a printed page."""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from lipreg.study.results import Results, snapshot
+
+STYLE = {
+    "font.size": 8,
+    "axes.titlesize": 8.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "0.92",
+    "lines.linewidth": 1.1,
+    "lines.markersize": 3.5,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "text.parse_math": False,  # names are the user's text
+}
+# Two greys for the baselines, then Paul Tol's muted scheme, which colour-blind readers can tell apart.
+COLORS = "#000000 #888888 #ddcc77 #88ccee #44aa99 #117733 #999933 #332288 #cc6677 #aa4499 #882255".split()  # noqa: SIM905
+MARKERS = "ox^v<>sDPX*h"
+NORMS = {
+    "l1": "\N{SCRIPT SMALL L}\N{SUBSCRIPT ONE}",
+    "l2": "\N{SCRIPT SMALL L}\N{SUBSCRIPT TWO}",
+    "linf": "\N{SCRIPT SMALL L}∞",
+}
+
+Styles = Mapping[str, Mapping[str, Any]]
+
+
+class Plate(NamedTuple):
+    name: str
+    title: str
+    caption: str
+    figure: Figure
+
+
+def plates(results: Results) -> Iterator[Plate]:
+    """Each figure for which there are results."""
+    if not results.runs["selected"].any():
+        return
+    yield Plate(
+        "complexity",
+        "Performance and complexity",
+        "Sharma et al.'s six panels: mean and standard deviation over seeds, at the chosen strengths.",
+        complexity(results),
+    )
+    if figure := strengths(results):
+        caption = "After Gouk et al.'s Figure 1. A bound such as 0.5x is a share of each layer's unconstrained norm."
+        yield Plate("strengths", "Performance against strength", caption, figure)
+    caption = "After Gouk et al.'s Figure {}: means over seeds, at the chosen strengths."
+    yield Plate("norms", "Operator norm of each layer", caption.format(2), norms(results))
+    yield Plate("curves", "Learning curves", caption.format(3), curves(results))
+
+
+def complexity(results: Results) -> Figure:
+    """Six panels against noise, or against the method if there is one noise level."""
+    runs, styles = results.runs[results.runs["selected"]], _styles(results)
+    name, scale = _score(results)
+    panels = {
+        f"Test {name}": scale * runs[f"test_{results.score}"],
+        "log\N{SUBSCRIPT TWO} of the L2 norm": np.log2(runs["l2"]),
+        "DARC1": runs["darc1"],
+        "LCNN": runs["lcnn"],
+        "Jacobian": runs["jacobian"],
+        "Test loss": runs["test_loss"],
+    }
+    levels = sorted(set(runs["noise"]))
+    figure, axes = _grid(2, 3, sharey=len(levels) == 1)
+    for axis, letter, (title, values) in zip(axes.flat, "abcdef", panels.items(), strict=True):
+        axis.set_title(f"({letter}) {title}")
+        spread = values.groupby([runs["method"], runs["noise"]]).agg(["mean", "std"])
+        for method, style in styles.items():
+            points = spread.loc[method]
+            if len(levels) > 1:
+                axis.errorbar(points.index, points["mean"], points["std"], elinewidth=0.6, **style)
+            else:
+                axis.errorbar(points["mean"], [method], xerr=points["std"], **style)
+        if len(levels) > 1:
+            axis.set_xlabel("Noise")
+            axis.set_xticks(levels[:: math.ceil(len(levels) / 7)])
+        if title in ("DARC1", "LCNN", "Jacobian"):
+            _log_if_wide(axis, "y" if len(levels) > 1 else "x", spread["mean"])
+    if len(levels) > 1:
+        _legend(figure, styles)
+    else:
+        axes[0, 0].invert_yaxis()
+    return figure
+
+
+def strengths(results: Results) -> Figure | None:
+    """Train and test score against strength, with a panel for each method that has several."""
+    runs = results.runs.assign(position=[trial.candidate.strength for trial, _ in results.trials])
+    runs = runs[runs["status"] == "finished"]
+    methods = [(method, rows) for method, rows in runs.groupby("method", sort=False) if rows["strength"].nunique() > 1]
+    if not methods:
+        return None
+    name, scale = _score(results)
+    levels, columns = sorted(set(runs["noise"])), min(3, len(methods))
+    colors = dict(zip(levels, colormaps["viridis"](np.linspace(0.1, 0.8, len(levels))), strict=True))
+    lines = {"test": {"marker": "o"}, "train": {"marker": "o", "markerfacecolor": "white", "linestyle": "--"}}
+    figure, axes = _grid(math.ceil(len(methods) / columns), columns)
+    for axis, (method, rows) in zip(axes.flat, methods, strict=False):
+        if rows["position"].isna().any():
+            rows = rows.assign(position=pd.factorize(rows["strength"])[0])
+            axis.tick_params("x", labelrotation=20)
+        elif rows["position"].min() > 0:
+            axis.set_xscale("log")
+        for noise, level in rows.groupby("noise"):
+            for split, line in lines.items():
+                points = scale * level.groupby("position")[f"{split}_{results.score}"].agg(["mean", "std"])
+                axis.errorbar(points.index, points["mean"], points["std"], elinewidth=0.6, color=colors[noise], **line)
+        ticks = rows.drop_duplicates("position").sort_values("position")
+        ticks = ticks[:: math.ceil(len(ticks) / (15 // columns))]
+        axis.set_xticks(ticks["position"], ticks["strength"])
+        axis.xaxis.set_minor_locator(NullLocator())
+        axis.set_title(str(method))
+    for axis in axes.flat[len(methods) :]:
+        axis.remove()
+    for axis in axes[:, 0]:
+        axis.set_ylabel(name[0].upper() + name[1:])
+    splits = {split.capitalize(): {"color": "black", **line} for split, line in lines.items()}
+    _legend(figure, splits | {f"Noise {noise:g}": {"color": color} for noise, color in colors.items()})
+    return figure
+
+
+def norms(results: Results) -> Figure:
+    """Each layer's three operator norms."""
+    styles, levels = _styles(results), _extreme_levels(results)
+    figure, axes = _grid(len(levels), 3)
+    for row, noise in zip(axes, levels, strict=True):
+        chosen = _chosen(results, noise)
+        for axis, (norm, symbol) in zip(row, NORMS.items(), strict=True):
+            means = {
+                method: pd.DataFrame(snapshot(*trial)["norms"][norm] for trial in trials).mean()
+                for method, trials in chosen.items()
+            }
+            for method, mean in means.items():
+                axis.plot(range(1, len(mean) + 1), mean, **styles[method])
+            axis.set(title=f"{symbol} norm, noise {noise:g}", xlabel="Layer")
+            axis.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+            _log_if_wide(axis, "y", pd.concat(means.values()))
+    _legend(figure, styles)
+    return figure
+
+
+def curves(results: Results) -> Figure:
+    """Losses and validation score by epoch. Early stopping's curves end at its earliest stop."""
+    styles, levels = _styles(results), _extreme_levels(results)
+    name, scale = _score(results)
+    panels = {
+        "train/loss": "Training loss",
+        "val/loss": "Validation loss",
+        f"val/{results.score}": f"Validation {name}",
+    }
+    figure, axes = _grid(len(levels), 3)
+    for row, noise in zip(axes, levels, strict=True):
+        for axis, (tag, title) in zip(row, panels.items(), strict=True):
+            for method, trials in _chosen(results, noise).items():
+                last = min(snapshot(*trial)["epoch"] for trial in trials)
+                mean = pd.DataFrame(dict(record["history"][tag]) for _, record in trials).mean().loc[:last]
+                axis.plot(mean * (1 if tag.endswith("loss") else scale), markevery=[-1], **styles[method])
+            axis.set(title=f"{title}, noise {noise:g}", xlabel="Epoch")
+            axis.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    _legend(figure, styles)
+    return figure
+
+
+def _chosen(results: Results, noise: float) -> dict[str, list[Any]]:
+    """Each method's selected trials at one noise level, with their records."""
+    runs = results.runs[results.runs["selected"] & (results.runs["noise"] == noise)]
+    return {str(method): [results.trials[i] for i in rows.index] for method, rows in runs.groupby("method", sort=False)}
+
+
+def _extreme_levels(results: Results) -> list[float]:
+    noise = results.runs.loc[results.runs["selected"], "noise"]
+    return sorted({noise.min(), noise.max()})
+
+
+def _score(results: Results) -> tuple[str, float]:
+    """The score's name, and the factor at which it is shown."""
+    return ("accuracy (%)", 100) if results.score == "accuracy" else ("R²", 1)
+
+
+def _styles(results: Results) -> Styles:
+    methods = results.runs.loc[results.runs["selected"], "method"].unique()
+    colors = COLORS if len(methods) > 7 else [COLORS[i] for i in (0, 1, 8, 7, 4, 2, 9)]  # a few stay far apart
+    return {
+        method: {"color": color, "marker": marker}
+        for method, color, marker in zip(methods, cycle(colors), cycle(MARKERS), strict=False)
+    }
+
+
+def _grid(rows: int, columns: int, sharey: bool = False) -> tuple[Figure, np.ndarray]:
+    figure = Figure(figsize=(7.2, 0.5 + rows * (2.0 if columns == 3 else 2.6)), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, sharey=sharey)
+
+
+def _legend(figure: Figure, styles: Styles) -> None:
+    handles = [Line2D([], [], **style) for style in styles.values()]
+    figure.legend(
+        handles, list(styles), loc="outside lower center", ncols=min(80 // (max(map(len, styles)) + 4), 7) or 1
+    )
+
+
+def _log_if_wide(axis: Axes, side: str, values: pd.Series) -> None:
+    if values.max() > 20 * values.min() > 0:
+        axis.set(**{f"{side}scale": "log"})
+        ticks = getattr(axis, f"{side}axis")
+        ticks.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        ticks.set_minor_locator(NullLocator())

@@ -1,0 +1,195 @@
+"""One run: train, measure, and return a record. The same function serves this process, a pool and a cluster."""
+
+import logging
+import math
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities.seed import isolate_rng
+from typing_extensions import override
+
+from lipreg.callbacks.dashboard import NORMS
+from lipreg.callbacks.monitor import ComplexityMonitor
+from lipreg.data import NoisyDataModule
+from lipreg.models.base import Architecture
+from lipreg.norms import order_name
+from lipreg.study.folder import Record
+from lipreg.study.methods import CONSTRAINTS
+from lipreg.study.plan import Run
+
+MEASUREMENTS = 10  # how often in a run the monitor looks; on a small model it costs as much as an epoch
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """What all runs of a study share."""
+
+    data: NoisyDataModule
+    model: type[Architecture]
+    model_args: Mapping[str, Any]
+    trainer_args: Mapping[str, Any]
+    epochs: int
+    threads: int
+
+    def build(self, run: Run, data: NoisyDataModule) -> Architecture:
+        return self.model(data.input_shape, data.num_classes, **{**self.model_args, **run.model_args})  # type: ignore[arg-type]
+
+    def trainer(self, callbacks: Sequence[Callback], worker: int = 0, logger: Any = False) -> Trainer:
+        gpus = torch.cuda.device_count()
+        defaults: dict[str, Any] = {
+            "accelerator": "cuda" if gpus else "cpu",
+            "devices": [worker % gpus] if gpus else 1,
+            "num_sanity_val_steps": 0,
+            "enable_checkpointing": False,
+            "enable_model_summary": False,
+            "enable_progress_bar": False,
+        }
+        arguments = {**defaults, **self.trainer_args}
+        return Trainer(max_epochs=self.epochs, callbacks=list(callbacks), logger=logger, **arguments)
+
+    def rehearse(self, runs: Iterable[Run]) -> None:
+        """Build each run's model, without its weights, so that a wrong argument is refused before any training."""
+        data = self.data.variant(noise=0.0, seed=0)
+        with _isolated(self.threads):
+            self.trainer([])
+            with torch.device("meta"):
+                for run in runs:
+                    self.build(run, data)
+
+
+class Job(NamedTuple):
+    """A run, whether to measure its best epoch as well as its last, and what was measured on its reference."""
+
+    run: Run
+    keep_best: bool
+    reference: Mapping[str, Any] | None
+
+
+Executor = Callable[[Sequence[Job]], Iterator[tuple[Job, Record]]]
+
+
+def failure(error: str, status: str = "failed") -> Record:
+    return {"status": status, "error": error}
+
+
+def train(protocol: Protocol, job: Job, worker: int = 0) -> Record:
+    """Carry out a job. Whatever goes wrong is in the record, not raised."""
+    if job.run.reference and not job.reference:
+        return failure("the unconstrained run, whose norms set the bounds, did not finish")
+    start = time.perf_counter()
+    try:
+        with _isolated(protocol.threads):
+            record = _train(protocol, job, worker)
+    except FloatingPointError as error:
+        record = failure(str(error), "diverged")
+    except Exception as error:
+        record = failure(f"{type(error).__name__}: {error}")
+    return record | {"seconds": round(time.perf_counter() - start, 3)}
+
+
+def _train(protocol: Protocol, job: Job, worker: int) -> Record:
+    data = protocol.data.variant(noise=job.run.noise, seed=job.run.seed)
+    torch.manual_seed(job.run.seed)
+    model, history = protocol.build(job.run, data), _History()
+    watch, constraints = _Watch(job.keep_best), _constraints(job)
+    monitor = ComplexityMonitor(every_n_epochs=math.ceil(protocol.epochs / MEASUREMENTS))
+    trainer = protocol.trainer([*constraints, monitor, watch], worker, history)
+    trainer.fit(model, data.train_dataloader(), data.val_dataloader())
+
+    record: Record = {
+        "status": "finished",
+        "bounds": dict(constraints[0].bounds) if constraints else {},
+        "history": {tag: list(values.items()) for tag, values in history.values.items()},
+        "last": {"epoch": trainer.current_epoch, **_measure(protocol, model, data, worker)},
+    }
+    if job.keep_best:
+        model.load_state_dict(watch.best_weights)
+        record["best"] = {"epoch": watch.best_epoch, **_measure(protocol, model, data, worker)}
+    return record
+
+
+def _constraints(job: Job) -> list[Any]:
+    if not job.run.constraint:
+        return []
+    arguments = dict(job.run.constraint)
+    if job.reference:
+        fraction, norms = arguments.pop("fraction"), job.reference["norms"][order_name(arguments["p"])]
+        arguments["bound"] = {layer: fraction * norm for layer, norm in norms.items()}
+    return [CONSTRAINTS[arguments.pop("kind")](**arguments)]
+
+
+def _measure(protocol: Protocol, model: LightningModule, data: NoisyDataModule, worker: int) -> dict[str, Any]:
+    """The scores on each whole split, the complexity measures on a sample of the test split, and the layers' norms."""
+    metrics = {}
+    for split in ("train", "val", "test"):
+        trainer = protocol.trainer([ComplexityMonitor()] if split == "test" else [], worker)
+        trainer.test(model, data.evaluation_loader(split), verbose=False)
+        metrics |= {f"{split}_{name}": value for name, value in _under("test/", trainer).items()}
+    norms = {norm: _under(f"operator_norm_{norm}/", trainer) for norm in NORMS}
+    return {"metrics": metrics | _under("complexity/", trainer), "norms": norms}
+
+
+def _under(prefix: str, trainer: Trainer) -> dict[str, float]:
+    metrics = trainer.callback_metrics.items()
+    return {tag.removeprefix(prefix): float(value) for tag, value in metrics if tag.startswith(prefix)}
+
+
+class _History(DummyLogger):
+    """Keeps each tag's last value in each epoch, counted from 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[str, dict[int, float]] = defaultdict(dict)
+
+    @property
+    @override
+    def experiment(self) -> Any:
+        return None
+
+    @override
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        for tag, value in metrics.items():
+            if tag != "epoch":
+                self.values[tag][int(metrics["epoch"]) + 1] = value
+
+
+class _Watch(Callback):
+    """Ends a run that has diverged, and keeps the weights with the best validation score, then loss."""
+
+    def __init__(self, keep_best: bool) -> None:
+        self.keep_best = keep_best
+        self.best_rank = (-math.inf, -math.inf)
+        self.best_epoch = 0
+        self.best_weights: dict[str, torch.Tensor] = {}
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        scores, epoch = _under("val/", trainer), trainer.current_epoch + 1
+        if not math.isfinite(scores["loss"]):
+            raise FloatingPointError(f"the validation loss is {scores['loss']} in epoch {epoch}")
+        rank = scores["r2" if "r2" in scores else "accuracy"], -scores["loss"]
+        if self.keep_best and rank > self.best_rank:
+            self.best_rank, self.best_epoch = rank, epoch
+            self.best_weights = {name: value.to("cpu", copy=True) for name, value in pl_module.state_dict().items()}
+
+
+@contextmanager
+def _isolated(threads: int) -> Iterator[None]:
+    """Hide the messages that each run would repeat, and leave the caller's threads and random state as they were."""
+    threads_before, disabled_before = torch.get_num_threads(), logging.root.manager.disable
+    torch.set_num_threads(threads)
+    logging.disable(logging.WARNING)
+    try:
+        with isolate_rng(include_cuda=False), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled_before)
+        torch.set_num_threads(threads_before)
