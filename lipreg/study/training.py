@@ -20,7 +20,7 @@ from lipreg.callbacks.dashboard import NORMS
 from lipreg.callbacks.monitor import ComplexityMonitor
 from lipreg.data import NoisyDataModule
 from lipreg.models.base import Architecture
-from lipreg.norms import order_name
+from lipreg.norms import Gain, find_layers, order_name
 from lipreg.study.folder import Record
 from lipreg.study.methods import CONSTRAINTS
 from lipreg.study.plan import Run
@@ -107,6 +107,7 @@ def _train(protocol: Protocol, job: Job, worker: int) -> Record:
     record: Record = {
         "status": "finished",
         "bounds": dict(constraints[0].bounds) if constraints else {},
+        "batch_norms": [layer.name for layer in find_layers(model) if isinstance(layer.operator, Gain)],
         "history": {tag: list(values.items()) for tag, values in history.values.items()},
         "last": {"epoch": trainer.current_epoch, **_measure(protocol, model, data, worker)},
     }
