@@ -1,0 +1,128 @@
+"""Users' tables: choose the rows and columns that a model can learn from."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lipreg.data.columns import as_categories, interpret
+from lipreg.data.examples import Columns, Examples
+from lipreg.data.memory import require_memory
+from lipreg.data.numbers import MISSING
+from lipreg.data.table_files import read_csv, read_parquet, unknown_column
+from lipreg.data.targets import FEW_VALUES
+
+Table = str | os.PathLike | pd.DataFrame
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
+
+
+def read_table(source: Table, columns: Columns) -> Examples:
+    """Read the target, and every other column that is not dropped as floats or categories."""
+    table, decimal = _open(source, columns.target, columns)
+    for argument, names in {
+        "target": [columns.target],
+        "drop": columns.drop,
+        "categorical": columns.categorical,
+    }.items():
+        for name in names:
+            if name not in table:
+                raise unknown_column(argument, name, list(table))
+    assert columns.target is not None
+    table = _labelled_rows(table, columns.target, columns.target in columns.categorical)
+    _refuse_totals(table)
+
+    def read(name: str) -> pd.Series:
+        return as_categories(table[name]) if name in columns.categorical else interpret(table[name], decimal)
+
+    target = read(columns.target)
+    if target.isna().any():
+        raise ValueError(f"The target {columns.target!r} has no number in row {target.isna().idxmax()}.")
+    features = {name: read(name) for name in table if name not in (columns.target, *columns.drop)}
+    features = {name: column for name, column in features.items() if name in columns.categorical or _is_usable(column)}
+    if not features:
+        raise ValueError(f"The table has no usable column beside the target {columns.target!r}.")
+    return Examples(pd.DataFrame(features), _target_values(target))
+
+
+def read_like(source: Table, reference: pd.DataFrame, columns: Columns) -> pd.DataFrame:
+    """Read new rows into the columns of ``reference``, each with the meaning that it has there."""
+    categories = tuple(reference.select_dtypes("category"))
+    table, decimal = _open(source, reference.columns[0], Columns(None, columns.drop, categories, columns.decimal))
+    if missing := [name for name in reference if name not in table]:
+        raise ValueError(f"The new rows lack the columns {missing}.")
+    return pd.DataFrame(
+        {
+            name: as_categories(table[name]) if name in categories else interpret(table[name], decimal, numeric=True)
+            for name in reference
+        }
+    )
+
+
+def _open(source: Table, known_column: str | None, columns: Columns) -> tuple[pd.DataFrame, str | None]:
+    """Return the table with its columns named by text, and its decimal mark."""
+    decimal = columns.decimal
+    if isinstance(source, pd.DataFrame):
+        require_memory(8 * source.size, "The DataFrame")
+        table = source if source.index.is_unique else source.reset_index(drop=True)
+    elif (path := Path(source).expanduser()).suffix.lower() == ".parquet":
+        table = read_parquet(path).reset_index(drop=True)
+    else:
+        table, decimal = read_csv(path, known_column, columns)
+        table = table.dropna(how="all")
+    table = table.rename(columns=lambda name: str(name).strip())
+    if table.loc[:, table.columns == ""].notna().any(axis=None):
+        rank_zero_warn("A column without a name, such as a row number, is left out.")
+    table = table.loc[:, table.columns != ""]
+    if not table.columns.is_unique:
+        raise ValueError(f"More than one column is named {table.columns[table.columns.duplicated()][0]!r}. Rename one.")
+    return table, decimal
+
+
+def _labelled_rows(table: pd.DataFrame, target: str, literal: bool) -> pd.DataFrame:
+    """Leave out rows without a target. Unless ``literal``, texts such as ``NA`` count as none."""
+    labels = table[target]
+    if not pd.api.types.is_numeric_dtype(labels):
+        labels = as_categories(labels)
+        labels = (
+            labels
+            if literal
+            else labels.cat.remove_categories([c for c in labels.cat.categories if c.lower() in MISSING])
+        )
+    unlabelled = labels.isna()
+    if unlabelled.all():
+        raise ValueError(f"The table has no row with a value for the target {target!r}.")
+    if unlabelled.any():
+        rank_zero_warn(
+            f"{unlabelled.sum()} of {len(table)} rows are left out, first row {unlabelled.idxmax()}: their {target!r} "
+            "is empty or reads like 'NA'. If such a text is a class, add the target to categorical."
+        )
+    return table[~unlabelled]
+
+
+def _refuse_totals(table: pd.DataFrame) -> None:
+    first_cells = table.iloc[:, 0]
+    last = first_cells.iloc[-1]
+    if isinstance(last, str) and last.strip(" :").lower() in _TOTALS and (first_cells == last).sum() == 1:
+        raise ValueError(
+            f"The last row, {table.index[-1]}, starts with {last!r} and seems to sum up the others. Remove it."
+        )
+
+
+def _is_usable(column: pd.Series) -> bool:
+    """Text that hardly ever repeats is a name or a comment: as categories, it could only be learnt by heart."""
+    if column.dtype == "category" and column.nunique() > max(FEW_VALUES, column.count() / 2):
+        rank_zero_warn(
+            f"Column {column.name!r} is left out: it holds text that seldom repeats, such as "
+            f"{column.dropna().iloc[0]!r}. Write it as plain numbers, or add it to categorical or drop."
+        )
+        return False
+    return bool(column.notna().any())
+
+
+def _target_values(target: pd.Series) -> np.ndarray:
+    if target.dtype == "category":
+        return target.to_numpy(object)
+    values = target.to_numpy(float)
+    return values.astype(np.int64) if (values == values.round()).all() and np.abs(values).max() < 2**53 else values
