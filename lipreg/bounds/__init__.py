@@ -1,0 +1,6 @@
+"""The Lipschitz constant of a whole network, and the robustness certificates that follow from it."""
+
+from lipreg.bounds.bound import LayerBound, LipschitzBound, lipschitz_bound
+from lipreg.bounds.certification import Certificate, certify
+
+__all__ = ["Certificate", "LayerBound", "LipschitzBound", "certify", "lipschitz_bound"]

@@ -1,0 +1,93 @@
+"""The Lipschitz constant of a whole model, from above and below."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lipreg.bounds.lower import largest_jacobian_norm
+from lipreg.bounds.network import Network
+from lipreg.bounds.steps import Input, Rearrangement
+from lipreg.bounds.trace import Trace, as_input, inspecting
+from lipreg.norms import Order, as_order
+
+
+class LayerBound(NamedTuple):
+    """One row of a `LipschitzBound`.
+
+    Attributes:
+        name: The dotted name of the module that ran the operation.
+        operation: The operation's name in ATen.
+        norm: A bound on the change of its result when each of its inputs changes by at most 1.
+    """
+
+    name: str
+    operation: str
+    norm: float
+
+
+@dataclass(frozen=True, repr=False)
+class LipschitzBound:
+    """The Lipschitz constant lies between `lower` and `upper`. Prints as a table.
+
+    Attributes:
+        p: The norm, on both input and output.
+        upper: A sound bound, infinite if any operation is unsupported.
+        lower: The largest Jacobian norm found on the example batch.
+        layers: One row for each operation, except those that only move entries.
+        unsupported: The names of the operations that have no bound.
+    """
+
+    p: float
+    upper: float
+    lower: float
+    layers: list[LayerBound]
+    unsupported: list[str]
+
+    def __repr__(self) -> str:
+        rows = [("layer", "operation", "norm"), *((name, op, f"{norm:.4g}") for name, op, norm in self.layers)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [f"{name:<{widths[0]}}  {op:<{widths[1]}}  {norm:>{widths[2]}}" for name, op, norm in rows]
+        lines.append(f"Lipschitz constant for p={self.p:g}: at least {self.lower:.4g}, at most {self.upper:.4g}")
+        if self.unsupported:
+            lines.append(f"No bound for: {', '.join(self.unsupported)}")
+        return "\n".join(lines)
+
+
+def lipschitz_bound(model: nn.Module, example_input: Tensor, p: Order) -> LipschitzBound:
+    """Bound the smallest L with ||f(x) - f(x')||_p <= L ||x - x'||_p for all x and x'.
+
+    The result holds in eval mode, for inputs of the example's shape. The model is left as it was found.
+
+    Args:
+        model: Any module that `torch.export` can trace. Several outputs count as one vector.
+        example_input: A batch for the model. A few samples are enough: their values matter only for `.lower`.
+        p: 1, 2 or "inf".
+
+    Raises:
+        ValueError: If the model cannot be traced, or its weights are not finite.
+
+    Example:
+        >>> import torch
+        >>> model = nn.Sequential(nn.Linear(2, 1), nn.Sigmoid())
+        >>> model[0].weight.data, model[0].bias.data = torch.tensor([[3.0, 4.0]]), torch.zeros(1)
+        >>> lipschitz_bound(model, torch.zeros(1, 2), p=2)
+        layer  operation  norm
+        0      linear        5
+        1      sigmoid    0.25
+        Lipschitz constant for p=2: at least 1.25, at most 1.25
+    """
+    p = as_order(p)
+    with inspecting(model):
+        example = as_input(model, example_input)
+        trace = Trace(model, example)
+        lower = largest_jacobian_norm(trace, example, p)
+        network = Network.from_trace(trace)
+        norms = {step: step.norm(p) for step in network.steps if not isinstance(step, Input)}
+        layers = [
+            LayerBound(step.name, step.operation, norm)
+            for step, norm in norms.items()
+            if not (isinstance(step, Rearrangement) and math.isclose(norm, 1))
+        ]
+        return LipschitzBound(p, network.bound(p), lower, layers, network.unsupported)

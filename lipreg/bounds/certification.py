@@ -1,0 +1,128 @@
+"""Radii within which a classifier's predictions cannot change."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from lipreg.bounds.margins import Margins
+from lipreg.bounds.network import Network
+from lipreg.bounds.trace import OneOutput, Trace, as_input, inspecting
+from lipreg.norms import Order, as_order
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Certificate:
+    """The certified radius of each sample of a data set.
+
+    Attributes:
+        p: The norm in which the radii are measured.
+        radii: In the loader's order and the units of the model's input; 0 where the prediction is wrong.
+    """
+
+    p: float
+    radii: Tensor
+
+    def accuracy(self, eps: float) -> float:
+        """The share of samples that stay correct under every perturbation of norm at most `eps`."""
+        if not eps >= 0:
+            raise ValueError(f"eps must be at least 0, got {eps}.")
+        return (self.radii > eps).double().mean().item()
+
+    def plot(self, ax: "Axes | None" = None, label: str | None = None) -> "Axes":
+        """Draw certified accuracy against radius. Pass the returned axes to another certificate to compare the two."""
+        from matplotlib import pyplot, ticker
+
+        ax = ax or pyplot.subplots(layout="constrained")[1]
+        corners = [0.0, *self.radii[(self.radii > 0) & self.radii.isfinite()].sort().values.tolist()]
+        accuracies = self.accuracy(0) - torch.arange(len(corners), dtype=torch.float64) / len(self.radii)
+        ax.step(corners, accuracies.tolist(), where="post", label=label)
+        norm = r"\infty" if self.p == math.inf else f"{self.p:g}"
+        ax.set(xlabel=rf"$\ell_{norm}$ radius", ylabel="certified accuracy", ylim=(0, 1))
+        ax.margins(x=0)
+        ax.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+        if label:
+            ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        return (
+            f"Certificate(p={self.p:g}, samples={len(self.radii)}, accuracy={self.accuracy(0):.1%}, "
+            f"median radius={self.radii.median():.4g})"
+        )
+
+
+def certify(model: nn.Module, loader: Iterable[Sequence[Tensor]], p: Order) -> Certificate:
+    """Find for each sample a radius within which no perturbation changes a correct prediction.
+
+    With logits z and true class y the radius is min_j (z_y - z_j) / L_yj, where L_yj bounds the Lipschitz constant
+    of z_y - z_j. The model is traced once for each shape of sample, runs in eval mode, and is left as it was found.
+
+    Args:
+        model: A classifier in float32 or float64. It returns one logit for each class, their softmax or log-softmax,
+            or a single logit that is positive for class 1.
+        loader: Batches of `(inputs, class indices)`.
+        p: 1, 2 or "inf".
+
+    Raises:
+        ValueError: If the model cannot be traced, has an operation with no bound, or mixes the samples of a batch.
+
+    Example:
+        >>> model = nn.Linear(2, 2, bias=False)
+        >>> model.weight.data = torch.tensor([[3.0, 0.0], [0.0, 4.0]])
+        >>> certificate = certify(model, [(torch.eye(2), torch.tensor([0, 1]))], p=2)
+        >>> certificate.radii, certificate.accuracy(0.7)
+        (tensor([0.6000, 0.8000], dtype=torch.float64), 0.5)
+    """
+    p = as_order(p)
+    by_shape: dict[torch.Size, Margins] = {}
+    radii = []
+    with inspecting(model):
+        forward = OneOutput(model)
+        for batch in loader:
+            if not isinstance(batch, Sequence) or len(batch) < 2:
+                raise TypeError("certify needs a loader whose batches are (inputs, class indices).")
+            x = as_input(model, batch[0])
+            outputs = forward(x.clone())
+            if x.shape[1:] not in by_shape:
+                network = Network.from_trace(Trace(model, x[:1]))
+                _check_outputs(outputs, forward(x[:1].clone()), len(x))
+                by_shape[x.shape[1:]] = Margins(network, p)
+            radii.append(_radii(by_shape[x.shape[1:]], outputs, batch[1]))
+    if not radii:
+        raise ValueError("The loader gave no batches.")
+    return Certificate(p, torch.cat(radii))
+
+
+def _check_outputs(outputs: Tensor, first_alone: Tensor, samples: int) -> None:
+    if outputs.dtype not in (torch.float32, torch.float64):
+        raise ValueError(
+            f"Rounding in {outputs.dtype} can change a prediction inside its radius. Certify and use `model.float()`."
+        )
+    classes = first_alone.numel()
+    if outputs.shape not in [(samples, classes), *([(samples,)] if classes == 1 else [])] and samples > 1:
+        raise ValueError(f"certify needs one (batch, classes) tensor of logits, got shape {tuple(outputs.shape)}.")
+    if (outputs.flatten()[:classes] - first_alone.flatten()).abs().max() > 1e-2 * outputs.abs().max():
+        raise ValueError("The model's output for a sample depends on the rest of its batch, so it cannot be certified.")
+
+
+def _radii(margins: Margins, outputs: Tensor, targets: Tensor) -> Tensor:
+    logits = margins.logits(outputs)
+    samples, classes = logits.shape
+    targets = torch.as_tensor(targets, device=logits.device).flatten()
+    if len(targets) != samples or not torch.isin(targets.double(), torch.arange(classes).to(logits)).all():
+        raise ValueError(f"certify needs one class index from 0 to {classes - 1} for each sample.")
+    targets = targets.long()[:, None]
+    gaps = (logits.gather(1, targets) - logits).scatter(1, targets, math.inf)
+    correct = (gaps > 0).all(1) & logits.isfinite().all(1)
+    radii = logits.new_zeros(samples)
+    for label in targets[correct].unique().tolist():
+        rows = correct & (targets[:, 0] == label)
+        radii[rows] = (gaps[rows] / margins.bounds(label)).nan_to_num(0, math.inf).amin(1)
+    return radii.cpu()

@@ -1,0 +1,55 @@
+"""Where a tensor's change can lie, when the network's input changes by at most 1 in the l2 norm."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lipreg.norms import Dense
+
+_MAX_WIDTH = 2048  # a wider layer keeps only its radius: its eigendecomposition would take many seconds
+
+
+@dataclass(frozen=True)
+class Ellipsoid:
+    """The set of all `radius * u @ axes.T` with ||u||_2 <= 1.
+
+    Attributes:
+        radius: A bound on the norm of each member.
+        axes: A matrix of norm at most 1 that acts on the tensor's last axis. None, the identity, gives a ball.
+    """
+
+    radius: float
+    axes: Tensor | None = None
+
+    def reach(self, directions: Tensor) -> Tensor:
+        """The largest inner product of a member with each row of `directions`."""
+        return self.radius * self._image(directions).norm(dim=-1)
+
+    def after_dense(self, weight: Tensor, norm: float) -> "Ellipsoid":
+        """The set's image under a matrix whose l2 norm is `norm`."""
+        axes = self._image(weight)
+        if self.axes is not None:
+            norm = min(norm, Dense().norm(axes, 2).item())
+        return Ellipsoid(self.radius * norm, axes / norm if norm else None)
+
+    def after_activation(self, low: float, high: float) -> "Ellipsoid":
+        """A set that holds the image under any entrywise function whose slopes lie in [low, high].
+
+        This is a step of ECLipsE-Fast (Xu and Sivaranjani, 2024), for any interval of slopes c +- r. The changes obey
+        ||dy - c dx|| <= r ||dx||. Adding that inequality to the ellipsoid's own, with the multiplier that keeps the
+        longest axis at h = |c| + r times its length, turns each squared axis s in [0, 1] into
+        (r + (|c| - r) s) / (h - r s). For ReLU that is 1 / (2 - s), where the product of norms takes 1.
+        """
+        centre, spread = abs(high + low) / 2, (high - low) / 2
+        steepest = centre + spread
+        if self.axes is None or len(self.axes) > _MAX_WIDTH or math.isclose(spread, steepest, rel_tol=1e-3):
+            return Ellipsoid(self.radius * steepest)
+        squares, directions = torch.linalg.eigh(self.axes @ self.axes.T)
+        squares = squares.clamp(0, 1)
+        squares = (spread + (centre - spread) * squares) / (steepest - spread * squares)
+        return Ellipsoid(self.radius * steepest, directions * squares.sqrt())
+
+    def _image(self, matrix: Tensor) -> Tensor:
+        return matrix if self.axes is None else matrix @ self.axes

@@ -1,0 +1,88 @@
+"""A lower bound on the Lipschitz constant: the largest Jacobian norm found on a batch."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+from torch.nn.functional import one_hot
+
+from lipreg.bounds.trace import Trace
+
+_DUAL = {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}
+_MAX_EXACT_OUTPUTS = 32  # up to here a whole Jacobian costs no more than the iteration
+_ITERATIONS = 16
+
+
+def largest_jacobian_norm(trace: Trace, example: Tensor, p: float) -> float:
+    """Search each sample for the output direction u that maximizes ||J^T u||_q / ||u||_q, with 1/p + 1/q = 1.
+
+    The search is in float32. The winner is then measured by autograd in float64, so whatever the search assumes or
+    rounds, the result is a lower bound.
+    """
+    q = _DUAL[p]
+    search = _Jacobians(trace.function(torch.float32), example.float())
+    if not search.y.requires_grad:  # as after a comparison
+        return 0.0
+    directions = _exact(search, p) if search.outputs <= _MAX_EXACT_OUTPUTS else _iterate(search, p)
+    best = vector_norm(search.pull(directions).double(), q, dim=1).nan_to_num().argmax()
+    u = directions.double() * one_hot(best, search.samples)[:, None]
+    del search
+    pulled = _Jacobians(trace.function(torch.float64), example.double()).pull(u)
+    return (vector_norm(pulled, q) / vector_norm(u, q)).nan_to_num().item()
+
+
+class _Jacobians:
+    """Products with each sample's Jacobian. Vectors are the rows of a matrix."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], x: Tensor) -> None:
+        self.function, self.x = function, x.detach().requires_grad_()
+        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # cuDNN RNNs have no backward in eval
+            self.y = function(self.x)
+        self.samples = len(x) if x.ndim > 1 and self.y.shape[:1] == x.shape[:1] else 1
+        self.outputs = self.y.numel() // self.samples
+
+    def pull(self, u: Tensor) -> Tensor:
+        """J^T u."""
+        (pulled,) = torch.autograd.grad(self.y, self.x, u.reshape(self.y.shape), retain_graph=True)
+        return pulled.reshape(self.samples, -1)
+
+    def push(self, v: Tensor) -> Tensor:
+        """Roughly the direction of J v, by a finite difference: many operations have no second derivative."""
+        step = 1e-3 * (self.x.abs().max().item() or 1.0) * v / v.abs().amax(1, keepdim=True)
+        return (self.function(self.x + step.nan_to_num().reshape(self.x.shape)) - self.y).reshape(self.samples, -1)
+
+
+def _exact(jacobians: _Jacobians, p: float) -> Tensor:
+    basis = torch.eye(jacobians.outputs, device=jacobians.x.device)
+    matrices = torch.stack([jacobians.pull(row.repeat(jacobians.samples, 1)) for row in basis], dim=1)
+    matrices = matrices.nan_to_num().double()
+    if p == 2:
+        return torch.linalg.eigh(matrices @ matrices.mT).eigenvectors[..., -1].float()
+    if p == 1:
+        widest = vector_norm(matrices, 1, dim=1, keepdim=True).argmax(2, keepdim=True)
+        return matrices.take_along_dim(widest, 2).squeeze(2).sign().float()
+    return basis[vector_norm(matrices, 1, dim=2).argmax(1)]
+
+
+def _iterate(jacobians: _Jacobians, p: float) -> Tensor:
+    """Boyd's power method for the p-norm, which finds a local maximum."""
+    start = torch.randn(jacobians.samples, jacobians.outputs, generator=torch.Generator().manual_seed(0))
+    u = best = _dual_vectors(start.to(jacobians.x.device), p)
+    record = u.new_zeros(len(u), 1)
+    for _ in range(_ITERATIONS):
+        pulled = jacobians.pull(u)
+        gain = vector_norm(pulled.double(), _DUAL[p], dim=1, keepdim=True)
+        best, record = u.where(gain > record, best), gain.fmax(record)
+        u = _dual_vectors(jacobians.push(_dual_vectors(pulled, _DUAL[p])), p)
+    return best
+
+
+def _dual_vectors(rows: Tensor, p: float) -> Tensor:
+    """For each row r, the vector d of dual norm 1 with <d, r> = ||r||_p."""
+    if p == 1:
+        return rows.sign()
+    if p == 2:
+        return (rows / vector_norm(rows.double(), dim=1, keepdim=True)).nan_to_num().float()
+    return rows.sign() * one_hot(rows.abs().argmax(1), rows.shape[1])

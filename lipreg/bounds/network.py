@@ -1,0 +1,145 @@
+"""From a trace to a graph of steps, and the bounds that follow from that graph."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from graphlib import TopologicalSorter
+from typing import TypeVar
+
+import torch
+from torch import Tensor, fx
+
+from lipreg.bounds.ellipsoid import Ellipsoid
+from lipreg.bounds.rules import Call, translate
+from lipreg.bounds.steps import Input, Layer, Rearrangement, Scale, Step, Unsupported, largest
+from lipreg.bounds.trace import Trace
+
+T = TypeVar("T")
+
+ROUNDING = 1 + 1e-11  # covers the float64 arithmetic of the bound itself
+
+
+class Network:
+    """A step, the network's output, with all that leads to it.
+
+    Attributes:
+        output: The last step.
+        steps: All steps in order. The first is the network's input.
+    """
+
+    def __init__(self, output: Step) -> None:
+        self.output = output
+        self.steps = _ancestors(output)
+
+    @classmethod
+    def from_trace(cls, trace: Trace) -> "Network":
+        """Apply each operation's rule, then join the steps that have a tighter bound together than apart."""
+        steps: dict[fx.Node, Step] = {trace.input: Input(trace.input.meta["val"])}
+        constants = trace.constants(torch.float64)
+        shared: dict[object, Step] = {}
+        for node in trace.operations:
+            steps[node] = translate(Call(node, steps, constants, shared))
+        if trace.output not in steps:
+            raise ValueError("The model's output does not depend on its input.")
+        return cls(_fold_scales(_merge_rearrangements(steps[trace.output])))
+
+    @property
+    def unsupported(self) -> list[str]:
+        """The names of the operations that have no bound, each once."""
+        return list(dict.fromkeys(step.operation for step in self.steps if isinstance(step, Unsupported)))
+
+    def bound(self, p: float) -> float:
+        """An upper bound on the Lipschitz constant."""
+        if self.unsupported:
+            return math.inf
+        if p == 1:
+            return self.weighted_l1(self.output.full(1)) * ROUNDING
+        radius = self.ellipsoid.radius if p == 2 else largest(self.box)
+        return math.inf if math.isnan(radius) else radius * ROUNDING
+
+    @cached_property
+    def box(self) -> Tensor:
+        """An entrywise bound on the output's change, when no entry of the input changes by more than 1."""
+        return self._propagate(self.steps[0].full(1), lambda step: step.forward)
+
+    @cached_property
+    def ellipsoid(self) -> Ellipsoid:
+        """A set that holds the output's change, when the input changes by at most 1 in the l2 norm."""
+        return self._propagate(Ellipsoid(1.0), lambda step: step.stretch)
+
+    def weighted_l1(self, weights: Tensor) -> float:
+        """A bound on sum(weights |dy|), when the input changes by at most 1 in the l1 norm."""
+        pending = {self.output: weights}
+        for step in reversed(self.steps[1:]):
+            for source, pulled in zip(step.inputs, step.backward(pending.pop(step)), strict=True):
+                pending[source] = pending.get(source, 0) + pulled
+        return largest(pending[self.steps[0]])
+
+    def _propagate(self, start: T, rule: Callable[[Step], Callable[..., T]]) -> T:
+        last_reader = {source: step for step in self.steps for source in step.inputs}
+        values = {self.steps[0]: start}
+        for step in self.steps[1:]:
+            values[step] = rule(step)(*(values[source] for source in step.inputs))
+            for source in step.inputs:
+                if last_reader[source] is step:
+                    values.pop(source, None)
+        return values[self.output]
+
+
+def _ancestors(last: Step, through: type[Step] = Step) -> list[Step]:
+    """In order, `last` and what leads to it. The walk stops at any step that is not of the type `through`."""
+    graph: dict[Step, list[Step]] = {}
+    pending = [last]
+    while pending:
+        if (step := pending.pop()) not in graph:
+            graph[step] = step.inputs if isinstance(step, through) else []
+            pending.extend(graph[step])
+    return list(TopologicalSorter(graph).static_order())
+
+
+def _merge_rearrangements(output: Step) -> Step:
+    merged: dict[Step, Step] = {}
+    steps = _ancestors(output)
+    ends = [output, *(source for step in steps if not isinstance(step, Rearrangement) for source in step.inputs)]
+    for end in ends:
+        if isinstance(end, Rearrangement) and end not in merged:
+            merged[end] = _merged(end)
+    for step in steps:
+        if not isinstance(step, Rearrangement):
+            step.inputs = [merged.get(source, source) for source in step.inputs]
+    return merged.get(output, output)
+
+
+def _merged(end: Rearrangement) -> Step:
+    run = _ancestors(end, through=Rearrangement)
+    members = [step for step in run if isinstance(step, Rearrangement)]
+    sources = [step for step in run if not isinstance(step, Rearrangement)]
+
+    def function(*tensors: Tensor) -> Tensor:
+        values = dict(zip(sources, tensors, strict=True))
+        for member in members:
+            values[member] = member.function(*(values[source] for source in member.inputs))
+        return values[end]
+
+    merged = Rearrangement(sources, end, function)
+    merged.name, merged.operation = end.name, end.operation
+    return merged
+
+
+def _fold_scales(output: Step) -> Step:
+    """Multiply BatchNorm, or any other gain per channel, into the layer before it."""
+    steps = _ancestors(output)
+    readers = Counter(source for step in steps for source in step.inputs)
+    folded: dict[Step, Step] = {}
+    for step in steps:
+        sole_reader = isinstance(step, Scale) and readers[step.inputs[0]] == 1
+        step.inputs = [folded.get(source, source) for source in step.inputs]
+        if isinstance(step, Scale) and sole_reader and isinstance(layer := step.inputs[0], Layer):
+            gain = step.gain_along(layer.axis)
+            if gain is not None:
+                layer.absorb(gain)
+                layer.name = " + ".join(dict.fromkeys(filter(None, [layer.name, step.name])))
+                layer.operation += f" + {step.operation}"
+                folded[step] = layer
+    return folded.get(output, output)

@@ -1,0 +1,154 @@
+"""One operation of a traced graph, as a rule sees it, and the table of rules."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from lipreg.bounds.steps import Rearrangement, Step, Unsupported
+from lipreg.bounds.trace import execute, module_name, operation_name
+
+
+class NoBound(Exception):
+    """Raised in a rule that does not cover the arguments at hand."""
+
+
+class Call:
+    """An operation and its arguments, by their names in its ATen schema.
+
+    A rule must take each argument that depends on the network's input as a step. If it reads one as a constant, or
+    leaves one out, the operation counts as unsupported. So a rule need not check for such cases.
+
+    Attributes:
+        result: A tensor without data that has the shape of the (first) result.
+        taken: The varying arguments that the rule has accounted for.
+        shared: Steps that the rules of several operations of one graph have in common.
+    """
+
+    def __init__(
+        self, node: fx.Node, steps: Mapping[fx.Node, Step], constants: Mapping[fx.Node, Any], shared: dict[Any, Step]
+    ) -> None:
+        self.node, self._steps, self._constants, self.shared = node, steps, constants, shared
+        self.operation = operation_name(node)
+        self.varying = [source for source in node.all_input_nodes if source in steps]
+        self.taken: set[fx.Node] = set()
+        self.result = _first_result(node)
+        schema = getattr(node.target, "_schema", None)
+        defaults = {argument.name: argument.default_value for argument in schema.arguments} if schema else {}
+        self._arguments = {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+
+    def __getitem__(self, name: str) -> Any:
+        """The value of a constant argument."""
+        if self.varies(name):
+            raise NoBound
+        return fx.map_arg(self._arguments[name], self._constants.__getitem__)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arguments
+
+    def get(self, name: str, default: Any) -> Any:
+        """The value of a constant argument, or `default` where it is None or this overload lacks it."""
+        value = self[name] if name in self else None
+        return default if value is None else value
+
+    def finite(self, name: str) -> Any:
+        """The value of a constant factor. One with NaN or infinity in it has no bound."""
+        if not torch.as_tensor(self[name], dtype=torch.float64).isfinite().all():
+            raise NoBound
+        return self[name]
+
+    def per_axis(self, name: str, axes: int) -> tuple[int, ...]:
+        """A setting such as a stride, which may be given once for all axes."""
+        values = (self[name],) if isinstance(self[name], int) else tuple(self[name])
+        return values * (axes // len(values))
+
+    def varies(self, name: str) -> bool:
+        """Whether an argument depends on the network's input."""
+        return any(source in self.varying for source in self._nodes(name))
+
+    def step(self, name: str | None = None) -> Step:
+        """The step behind a varying argument, by default the first one."""
+        node = self._arguments[name] if name else self.node.args[0]
+        if node not in self.varying or not _is_real(node):
+            raise NoBound
+        self.taken.add(node)
+        return self._steps[node]
+
+    def operand(self, name: str | None = None) -> Step:
+        """Like `step`, broadcast to the shape of the result."""
+        step, shape = self.step(name), self.result.shape
+        return step if step.shape == shape else Rearrangement([step], self.result, lambda x: x.expand(shape))
+
+    def steps(self) -> list[Step]:
+        """The steps behind all varying arguments."""
+        if not all(map(_is_real, self.varying)):
+            raise NoBound
+        self.taken.update(self.varying)
+        return [self._steps[source] for source in self.varying]
+
+    def function(self, transform: Callable[[Tensor], Tensor] | None = None) -> Callable[..., Any]:
+        """The operation as a function of `steps()`, with `transform` applied to its constant tensors."""
+        constants = {node: self._constants[node] for node in self.node.all_input_nodes if node not in self.varying}
+        if transform:
+            constants = {node: transform(value) for node, value in constants.items()}
+        return lambda *values: execute(
+            self.node, constants | dict(zip(self.varying, values, strict=True)), torch.float64
+        )
+
+    def _nodes(self, name: str) -> list[fx.Node]:
+        nodes: list[fx.Node] = []
+        fx.map_arg(self._arguments[name], nodes.append)
+        return nodes
+
+
+Rule = Callable[[Call], Step]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*operations: str) -> Callable[[Rule], Rule]:
+    """Register a function as the rule for the ATen operations of these names."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operations, function))
+        return function
+
+    return register
+
+
+def translate(call: Call) -> Step:
+    """The step for an operation: by its rule, or else `Unsupported`."""
+    try:
+        is_builtin = getattr(call.node.target, "namespace", "aten") == "aten"
+        if not (is_builtin and call.operation in RULES and _is_real(call.node)):
+            raise NoBound
+        step = RULES[call.operation](call)
+        if call.taken != set(call.varying):
+            raise NoBound
+    except NoBound:
+        like = call.result if _is_real(call.node) else torch.empty(0)
+        step = Unsupported([call._steps[source] for source in call.varying], like)
+    unnamed = [step]
+    while unnamed:
+        if not (new := unnamed.pop()).operation:
+            new.name, new.operation = module_name(call.node), _label(call.node)
+            unnamed.extend(new.inputs)
+    return step
+
+
+def _label(node: Any) -> str:
+    name = operation_name(node)
+    if name == "getitem":
+        return _label(node.args[0])
+    return "batch_norm" if "batch_norm" in name else name.lstrip("_").removeprefix("native_")
+
+
+def _first_result(node: fx.Node) -> Any:
+    result = node.meta.get("val")
+    return result[0] if isinstance(result, tuple | list) else result
+
+
+def _is_real(node: fx.Node) -> bool:
+    """Whether the result is a floating-point tensor whose shape does not depend on the data."""
+    first = _first_result(node)
+    return isinstance(first, Tensor) and first.is_floating_point() and all(type(size) is int for size in first.shape)

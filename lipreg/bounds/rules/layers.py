@@ -1,0 +1,89 @@
+"""Dense layers, convolutions and BatchNorm. Their norms come from `lipreg.norms`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from lipreg.bounds.rules.call import Call, NoBound, rule
+from lipreg.bounds.steps import Layer, Mixture, Padding, Scale, Step
+from lipreg.norms import Convolution, Dense, batch_norm_gain
+
+
+@rule("linear")
+def dense(call: Call) -> Step:
+    return _dense(call, call.step(), call.finite("weight"))
+
+
+@rule("addmm")
+def dense_with_bias_first(call: Call) -> Step:
+    return _dense(call, call.step("mat1"), call["alpha"] * call.finite("mat2").T)
+
+
+@rule("matmul", "mm", "bmm", "mv", "dot", "einsum")
+def product_with_constants(call: Call) -> Step:
+    first, second, *others = call.node.args
+    if call.operation in ("matmul", "mm") and not call.varies(name := "other" if "other" in call else "mat2"):
+        if call[name].ndim == 2:
+            return _dense(call, call.step(), call.finite(name).T)
+    operands = second if call.operation == "einsum" else (first, second)
+    if sum(operand in call.varying for operand in operands) > 1:  # type: ignore[union-attr]
+        raise NoBound
+    return Mixture(call.steps(), call.result, call.function(torch.abs))
+
+
+def _dense(call: Call, x: Step, weight: Tensor) -> Step:
+    if weight.ndim != 2:
+        raise NoBound
+    return Layer(x, call.result, Dense(), weight, linear, axis=-1)
+
+
+@rule(*(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)))
+def convolution(call: Call) -> Step:
+    x, weight, transposed = call.step(), call.finite("weight"), "transpose" in call.operation
+    kernel, axes = tuple(weight.shape[2:]), weight.ndim - 2
+    settings = {
+        name: call[name] for name in ("stride", "padding", "output_padding", "dilation", "groups") if name in call
+    }
+    padding, mode = _zero_padding(call, kernel), "zeros"
+
+    # A layer's `padding_mode` reaches the graph as a padding, followed by a convolution without any.
+    pad: Callable[[Tensor], Tensor] = torch.clone
+    if isinstance(x, Padding) and x.mode != "constant" and len(x.widths) == 2 * axes and min(x.widths) >= 0:
+        if not transposed and not any(map(any, padding)):
+            padding = tuple(zip(x.widths[::2], x.widths[1::2], strict=True))[::-1]
+            x, pad, mode = x.inputs[0], x.function, x.mode
+
+    operator = Convolution(
+        kernel_size=kernel,
+        stride=call.per_axis("stride", axes),
+        padding=padding,
+        dilation=call.per_axis("dilation", axes),
+        groups=call["groups"],
+        padding_mode=mode,
+        transposed=transposed,
+        output_padding=call.per_axis("output_padding", axes) if transposed else (),
+    ).at(x.shape)
+    convolve = getattr(torch, call.operation)
+    return Layer(x, call.result, operator, weight, lambda dx, w: convolve(pad(dx), w, **settings), axis=-axes - 1)
+
+
+def _zero_padding(call: Call, kernel: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    if not isinstance(call["padding"], str):
+        return tuple((width, width) for width in call.per_axis("padding", len(kernel)))
+    dilation = call.per_axis("dilation", len(kernel))
+    totals = [step * (taps - 1) * (call["padding"] == "same") for taps, step in zip(kernel, dilation, strict=True)]
+    return tuple((total // 2, total - total // 2) for total in totals)
+
+
+@rule("_native_batch_norm_legit_no_training", "instance_norm")
+def batch_norm(call: Call) -> Step:
+    """With running statistics, a gain for each channel."""
+    if call.get("use_input_stats", False):
+        raise NoBound
+    x, variance = call.step(), call["running_var"]
+    gain = batch_norm_gain(call.get("weight", torch.ones_like(variance)), variance, call["eps"])
+    if not gain.isfinite().all():
+        raise NoBound
+    return Scale(x, gain.reshape(-1, *[1] * (len(x.shape) - 2)))

@@ -1,0 +1,242 @@
+"""The few kinds of step that every operation reduces to, and how a change passes through each."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.autograd.functional import jvp, vjp
+
+from lipreg.bounds.ellipsoid import Ellipsoid
+from lipreg.norms import Convolution, Dense
+
+
+class Step:
+    """A tensor that depends on the network's input. Subclasses say how it does.
+
+    Write dx for the change in a step's input and dy for the change in its result. Each kind of step says how the
+    one limits the other in three ways, one for each norm. All tensors are float64.
+    """
+
+    def __init__(self, inputs: Sequence["Step"], like: "Tensor | Step") -> None:
+        """`like` has the result's shape and device."""
+        self.inputs = list(inputs)
+        self.shape: torch.Size = like.shape
+        self.device: torch.device = like.device
+        self.name = self.operation = ""
+
+    def forward(self, *changes: Tensor) -> Tensor:
+        """For l-inf: from entrywise bounds on each |dx|, an entrywise bound on |dy|."""
+        raise NotImplementedError
+
+    def backward(self, weights: Tensor) -> tuple[Tensor, ...]:
+        """For l1: weights v for each input, such that sum(weights |dy|) <= sum(v |dx|)."""
+        raise NotImplementedError
+
+    def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
+        """For l2: from a set that holds each dx, a set that holds dy."""
+        raise NotImplementedError
+
+    def norm(self, p: float) -> float:
+        """A bound on ||dy||_p when each input changes by at most 1."""
+        if p == 1:
+            return sum(largest(weights) for weights in self.backward(self.full(1)))
+        if p == 2:
+            return self.stretch(*(Ellipsoid(1.0) for _ in self.inputs)).radius
+        return largest(self.forward(*(source.full(1) for source in self.inputs)))
+
+    def full(self, value: float) -> Tensor:
+        """A tensor of the result's shape that holds `value` everywhere."""
+        return torch.full(self.shape, value, dtype=torch.float64, device=self.device)
+
+
+class Input(Step):
+    """The network's input."""
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__([], like)
+        self.operation = "input"
+
+
+class Unsupported(Step):
+    """An operation with no rule."""
+
+    def norm(self, p: float) -> float:
+        return math.inf
+
+
+class Activation(Step):
+    """An entrywise function whose slopes lie between two numbers."""
+
+    def __init__(self, x: Step, *slopes: float) -> None:
+        super().__init__([x], x)
+        self.low, self.high = min(slopes), max(slopes)
+
+    def forward(self, *changes: Tensor) -> Tensor:
+        return changes[0] * max(-self.low, self.high)
+
+    def backward(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (self.forward(weights),)
+
+    def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
+        return changes[0].after_activation(self.low, self.high)
+
+
+class Scale(Step):
+    """An entrywise product with a constant, which broadcasts to the input's shape."""
+
+    def __init__(self, x: Step, gain: Tensor | float) -> None:
+        super().__init__([x], x)
+        self.gain = torch.as_tensor(gain, dtype=torch.float64, device=self.device).expand(self.shape)
+
+    def gain_along(self, axis: int) -> Tensor | None:
+        """The gain as a vector, if it varies along no other axis."""
+        lines = self.gain.movedim(axis, -1)
+        first = lines[(0,) * (lines.ndim - 1)]
+        return first if (lines == first).all() else None
+
+    def forward(self, *changes: Tensor) -> Tensor:
+        return changes[0] * self.gain.abs()
+
+    def backward(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (self.forward(weights),)
+
+    def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
+        (change,), norm = changes, largest(self.gain.abs())
+        if change.axes is None or not norm or (gain := self.gain_along(-1)) is None:
+            return Ellipsoid(change.radius * norm)
+        return Ellipsoid(change.radius * norm, change.axes * (gain / norm)[:, None])
+
+
+class Groupwise(Step):
+    """A function, such as sorting or softmax, of each group of entries along some axes, with a known norm for each p."""
+
+    def __init__(self, x: Step, axes: Sequence[int], l1: float = 1.0, l2: float = 1.0, linf: float = 1.0) -> None:
+        super().__init__([x], x)
+        self.axes, self.l1, self.l2, self.linf = list(axes), l1, l2, linf
+
+    def forward(self, *changes: Tensor) -> Tensor:
+        return self.linf * changes[0].amax(self.axes, keepdim=True).expand(self.shape)
+
+    def backward(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (self.l1 * weights.amax(self.axes, keepdim=True).expand(self.shape),)
+
+    def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
+        return Ellipsoid(self.l2 * changes[0].radius)
+
+
+class MaxPool(Step):
+    """The maximum of each window.
+
+    `windows` maps each pooled axis to two index vectors, which pair each output with each input that it covers.
+    """
+
+    def __init__(
+        self, x: Step, like: Tensor, pool: Callable[[Tensor], Tensor], windows: dict[int, tuple[Tensor, Tensor]]
+    ) -> None:
+        super().__init__([x], like)
+        self.pool, self.windows = pool, windows
+
+    def forward(self, *changes: Tensor) -> Tensor:
+        return self.pool(changes[0]).clamp(min=0)  # a window that covers only padding gives -inf
+
+    def backward(self, weights: Tensor) -> tuple[Tensor, ...]:
+        # The adjoint of a sum pool, as any entry of a window may be its maximum.
+        for axis, (outputs, inputs) in self.windows.items():
+            shape = list(weights.shape)
+            shape[axis] = self.inputs[0].shape[axis]
+            weights = weights.new_zeros(shape).index_add(axis, inputs, weights.index_select(axis, outputs))
+        return (weights,)
+
+    def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
+        return Ellipsoid(changes[0].radius * math.sqrt(self.norm(1)))  # no entry counts more often than that
+
+
+class Mixture(Step):
+    """An affine map, given as a function with the same coefficients but all of one sign: |dy| <= |A| |dx|.
+
+    Autograd extracts the function's linear part, so constants such as a padding value drop out.
+    """
+
+    def __init__(self, inputs: Sequence[Step], like: Tensor | Step, function: Callable[..., Tensor]) -> None:
+        super().__init__(inputs, like)
+        self.function = function
+
+    def forward(self, *changes: Tensor) -> Tensor:
+        return jvp(self.function, self._origin(), changes)[1].abs()
+
+    def backward(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return tuple(pulled.abs() for pulled in vjp(self.function, self._origin(), weights)[1])
+
+    def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
+        # Schur's test, with each input weighted by its radius. Radii add in a sum, and their squares in a concatenation.
+        unit = max(change.radius for change in changes)
+        if not 0 < unit < math.inf:
+            return Ellipsoid(unit)
+        radii = [change.radius / unit for change in changes]
+        pulled = self.backward(self.forward(*(x.full(radius) for x, radius in zip(self.inputs, radii, strict=True))))
+        return Ellipsoid(unit * math.sqrt(sum(radius * largest(v) for radius, v in zip(radii, pulled, strict=True))))
+
+    def _origin(self) -> tuple[Tensor, ...]:
+        return tuple(source.full(0) for source in self.inputs)
+
+
+class Rearrangement(Mixture):
+    """Moves, copies or drops entries. A run of these is merged, so that splitting and joining again costs nothing."""
+
+
+class Padding(Rearrangement):
+    """Padding that a convolution can take in: the norm of the two together is below the product of their norms."""
+
+    def __init__(self, x: Step, like: Tensor, function: Callable[..., Tensor], widths: Sequence[int], mode: str):
+        super().__init__([x], like, function)
+        self.widths, self.mode = widths, mode
+
+
+class Layer(Step):
+    """A dense layer or a convolution: `apply(x, weight)`, whose output channels lie along `axis`."""
+
+    def __init__(
+        self,
+        x: Step,
+        like: Tensor,
+        operator: Dense | Convolution,
+        weight: Tensor,
+        apply: Callable[[Tensor, Tensor], Tensor],
+        axis: int,
+    ) -> None:
+        super().__init__([x], like)
+        self.operator, self.weight, self.apply, self.axis = operator, weight, apply, axis
+
+    def absorb(self, gain: Tensor) -> None:
+        """Multiply each output channel by its gain."""
+        blocks = self.operator.blocks(self.weight)
+        shape = [len(blocks), -1, 1] if isinstance(self.operator, Convolution) else [-1, 1]
+        if isinstance(self.operator, Convolution) and self.operator.transposed:
+            shape = [len(blocks), 1, -1]
+        self.weight = (blocks * gain.reshape(shape + [1] * (blocks.ndim - len(shape)))).reshape(self.weight.shape)
+
+    def forward(self, *changes: Tensor) -> Tensor:
+        return self.apply(changes[0], self.weight.abs())
+
+    def backward(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (vjp(self.forward, self.inputs[0].full(0), weights)[1],)
+
+    def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
+        if isinstance(self.operator, Dense):
+            return changes[0].after_dense(self.weight, self._l2_norm)
+        return Ellipsoid(changes[0].radius * self._l2_norm)
+
+    def norm(self, p: float) -> float:
+        return self._l2_norm if p == 2 else self.operator.norm(self.weight, p).item()
+
+    @cached_property
+    def _l2_norm(self) -> float:
+        return self.operator.norm(self.weight, 2).item()
+
+
+def largest(values: Tensor) -> float:
+    """The largest of some bounds. An overflow, which may have left NaN behind, gives infinity."""
+    top = values.max().item() if values.numel() else 0.0
+    return math.inf if math.isnan(top) else top

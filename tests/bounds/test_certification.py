@@ -1,0 +1,133 @@
+import math
+
+import pytest
+import torch
+from bounds.references import DUAL, ORDERS, Lambda, attack, digits, mlp, trained, uppers
+from matplotlib.figure import Figure
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lipreg.bounds import Certificate, certify
+from lipreg.models.activations import GroupSort
+
+
+def with_predictions(model, *shape):
+    x = torch.randn(shape)
+    return x, model(x).argmax(1)
+
+
+@pytest.mark.parametrize("p", ORDERS)
+def test_linear_classifier_gets_its_distance_to_the_boundary(p):
+    model = nn.Linear(5, 4).double()
+    x, y = torch.randn(30, 5, dtype=torch.float64), torch.randint(4, (30,))
+    expected = [
+        max(
+            0,
+            min(((z[i] - z[j]) / (model.weight[i] - model.weight[j]).norm(DUAL[p])).item() for j in {*range(4)} - {i}),
+        )
+        for z, i in zip(model(x), y.tolist(), strict=True)
+    ]
+    certificate = certify(model, DataLoader(TensorDataset(x, y), batch_size=7), p)
+    assert certificate.radii.tolist() == pytest.approx(expected)
+    assert certificate.accuracy(0) == (model(x).argmax(1) == y).sum().item() / 30
+
+
+def small_cnn():
+    block = Lambda(lambda x, f: x + f(x), nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()))
+    return nn.Sequential(nn.Conv2d(1, 8, 3), GroupSort(), block, nn.MaxPool2d(3, 2), nn.Flatten(), nn.Linear(32, 10))
+
+
+@pytest.mark.parametrize("build", [lambda: mlp(64, 32, 10), small_cnn], ids=["mlp", "cnn"])
+def test_an_attack_flips_nothing_inside_the_radius_but_does_outside(build):
+    x, y = digits()
+    model, x, y = trained(build(), x, y), x[:100], y[:100]
+    for p, upper in zip(ORDERS, uppers(model, x[:1]), strict=True):
+        radii = certify(model, [(x, y)], p).radii
+        assert (radii > 0).sum() > 70
+        assert torch.equal(attack(model, x, y, radii, p, steps=20), radii == 0)
+        assert attack(model, x, y, 200 * radii, p, steps=20).sum() > 90
+        top = model(x).topk(2).values.double()
+        whole_network = (top[:, 0] - top[:, 1]) / (2 ** (1 - 1 / p) * upper)
+        assert ((radii > whole_network) | (radii == 0)).all()
+
+
+@pytest.mark.parametrize("p", ORDERS)
+@pytest.mark.parametrize(
+    "build", [lambda: mlp(6, 5, 40), lambda: nn.Sequential(mlp(6, 4), nn.Tanh())], ids=["many classes", "no dense head"]
+)
+def test_other_heads_lie_between_the_whole_network_bound_and_an_attack(build, p):
+    model = build()
+    x, y = with_predictions(model, 50, 6)
+    radii, top = certify(model, [(x, y)], p).radii, model(x).topk(2).values.double()
+    whole_network = (top[:, 0] - top[:, 1]) / (2 ** (1 - 1 / p) * uppers(model, x)[ORDERS.index(p)])
+    assert (radii >= whole_network * (1 - 1e-9)).all()
+    assert not attack(model, x, y, 0.999 * radii, p).any()
+
+
+@pytest.mark.parametrize("tail", [nn.Softmax(1), nn.LogSoftmax(-1), Lambda(lambda z: z / 0.1)])
+def test_a_final_softmax_or_temperature_changes_no_radius(tail):
+    model = mlp(6, 8, 3)
+    batch = with_predictions(model, 20, 6)
+    expected = certify(model, [batch], 2).radii
+    torch.testing.assert_close(certify(nn.Sequential(model, tail), [batch], 2).radii, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("tail", [nn.Identity(), Lambda(torch.squeeze)])
+def test_a_single_logit_is_a_choice_between_two_classes(tail):
+    layer, x = nn.Linear(3, 1), torch.randn(9, 3)
+    z = layer(x).flatten().detach()
+    radii = certify(nn.Sequential(layer, tail), [(x, (z > 0).float())], 2).radii
+    torch.testing.assert_close(radii.float(), z.abs() / layer.weight.detach().norm())
+
+
+def test_traces_once_for_each_shape_of_sample(monkeypatch):
+    model = nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten())
+    export, shapes = torch.export.export, []
+    monkeypatch.setattr(torch.export, "export", lambda m, a, **k: shapes.append(a[0].shape) or export(m, a, **k))
+    batches = [
+        (torch.eye(2)[:n, :, None].expand(-1, -1, size), torch.arange(n)) for n, size in [(2, 4), (1, 4), (1, 9)]
+    ]
+    with torch.inference_mode():
+        radii = certify(model, batches, 2).radii
+    assert shapes == [(1, 2, 4), (1, 2, 9)]
+    assert radii.tolist() == pytest.approx([2 / math.sqrt(2)] * 3 + [3 / math.sqrt(2)])
+
+
+def test_ties_are_not_certified():
+    assert certify(nn.Identity(), [(torch.ones(1, 3), torch.tensor([0]))], 2).accuracy(0) == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "targets", "message"),
+    [
+        (nn.LayerNorm(3), [0, 1], "no bound for: layer_norm"),
+        (Lambda(lambda x: x + x.sum(0)), [0, 1], "rest of its batch"),
+        (Lambda(lambda x: (x, x)), [0, 1], r"one \(batch, classes\) tensor"),
+        (nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()), [0, 1], "without its final sigmoid"),
+        (nn.Linear(3, 3).bfloat16(), [0, 1], r"model.float\(\)"),
+        (nn.Identity(), [0, 3], "class index from 0 to 2"),
+        (nn.Identity(), [0, 0.5], "class index from 0 to 2"),
+        (nn.Identity(), [[1, 0, 0], [0, 1, 0]], "class index from 0 to 2"),
+    ],
+)
+def test_what_cannot_be_certified_is_refused(model, targets, message):
+    with pytest.raises(ValueError, match=message):
+        certify(model, [(torch.rand(2, 3), torch.tensor(targets))], 2)
+
+
+def test_bad_loaders_are_refused():
+    with pytest.raises(ValueError, match="no batches"):
+        certify(nn.Identity(), [], 2)
+    with pytest.raises(TypeError, match="inputs, class indices"):
+        certify(nn.Identity(), [torch.ones(2, 3)], 2)
+
+
+def test_plot_shows_the_accuracy_at_each_radius():
+    certificate = Certificate(math.inf, torch.tensor([0.5, 0, 0.25, math.inf]))
+    figure = Figure()
+    (line,) = certificate.plot(figure.subplots(), label="model").lines
+    figure.savefig("plot.png")
+    assert line.get_xydata().tolist() == [[eps, certificate.accuracy(eps)] for eps in (0, 0.25, 0.5)]
+    assert certificate.accuracy(0.3) == 0.5
+    with pytest.raises(ValueError, match="at least 0"):
+        certificate.accuracy(-1)
