@@ -14,9 +14,9 @@ GRAM_STEPS = 7  # the fewest that bring every layer within 1% of the SVD
 
 
 def response(operator: Convolution, weight: Tensor) -> tuple[Tensor, float]:
-    """The matrices that lipreg bounds, for a square, undilated layer: the same folding, grid and precision."""
+    """The matrices that lipreg bounds, for a square, undilated layer: the same folding and grid, but in float32."""
     (axis, _), stride = operator.axes, min(operator.stride[0], operator.kernel_size[0])
-    kernel = nn.functional.pixel_unshuffle(nn.functional.pad(weight.double(), [0, -axis.taps % stride] * 2), stride)
+    kernel = nn.functional.pixel_unshuffle(nn.functional.pad(weight, [0, -axis.taps % stride] * 2), stride)
     degree, points = kernel.shape[-1] - 1, axis.circular_embedding()[0]
     grid = min(points or math.inf, max(1, 16 * degree))
     factor = 1 if grid == points else math.cos(math.pi * degree / (2 * grid)) ** -2
@@ -30,7 +30,7 @@ def by_svd(matrices: Tensor) -> float:
 def by_gram_iteration(matrices: Tensor) -> float:
     """Delattre et al., 2023: square the Gram matrix again and again, and take a root of its Frobenius norm."""
     matrices = (matrices if matrices.shape[1] >= matrices.shape[2] else matrices.mH).contiguous()
-    logarithm = matrices.new_zeros(len(matrices), dtype=torch.float64)
+    logarithm = matrices.new_zeros(len(matrices), dtype=torch.float32)
     for _ in range(GRAM_STEPS):
         size = torch.linalg.vector_norm(torch.view_as_real(matrices.resolve_conj()), dim=(1, 2, 3))
         matrices = matrices / size[:, None, None]
@@ -62,4 +62,4 @@ def contenders() -> Contenders:
 
 def rows() -> Iterator[Row]:
     targets = (faster("FFT with SVD", 5), faster("Gram iteration", 2))
-    yield Row("sound l2 norms, layer_norms", "ResNet-18 at 224x224", contenders, targets, rounds=2, warm_up=False)
+    yield Row("sound l2 norms, layer_norms", "ResNet-18 at 224x224", contenders, targets, rounds=3, warm_up=False)

@@ -23,7 +23,7 @@ class LipschitzProjection(ConstraintCallback):
         layers: One selector or several: a class, or a glob for a class name (``"Conv*"``) or a dotted name
             (``"critic.*"``). By default, every dense, convolution, recurrent, attention and BatchNorm weight.
         method: ``"rescale"`` shrinks the whole layer. ``"clip"`` shrinks only the rows, columns, singular values or
-            BatchNorm channels that exceed the bound; under ``p=2`` it still rescales convolutions.
+            BatchNorm channels that exceed the bound.
         relative: Take ``bound`` as a multiple of each layer's own norm at the start, as fine-tuning needs. BatchNorm
             is then left free unless a selector names it alone.
 

@@ -266,7 +266,7 @@ class Constraint(ABC):
     def _settle_batch(self, batch: Batch, weights: list[Tensor]) -> Tensor:
         if not batch.iterative:
             return self._impose(batch, weights, None)
-        estimates = [slot.warm_estimate(weight) for slot, weight in zip(batch.slots, weights, strict=True)]
+        estimates = batch.estimates(weights)
         norms = self._impose(batch, weights, converge(estimates, weights))
         values = torch.stack([estimate.value(weight) for estimate, weight in zip(estimates, weights, strict=True)])
         for slot, value in zip(batch.slots, values.tolist(), strict=True):

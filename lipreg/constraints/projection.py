@@ -9,15 +9,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lipreg.norms import Convolution, Dense, Gain, Layer, Order, Selectors, abridged, find_layers, order_name, refine
+from lipreg.norms import (
+    Convolution,
+    Dense,
+    Gain,
+    Layer,
+    Order,
+    Selectors,
+    abridged,
+    converge,
+    find_layers,
+    order_name,
+    refine,
+)
 
 from . import replicas
 from .base import Constraint
 from .settings import ITERATIONS, Bound, Method, ProjectionSettings
-from .shrink import clip_lines_, clip_singular_values_, factors
+from .shrink import clip_lines_, clip_singular_values_, cut_leading_direction_, factors
 from .slots import Batch, Slot, sampled
 
 _HEAVY = 4  # a first projection that shrinks a layer more than this many times is reported
+_MOST_CUTS = 100
 
 
 def project_after_step(
@@ -79,12 +92,9 @@ class Projection(Constraint):
         self._share_variances(slots)
         for batch in self._batched(slots):
             for weights in batch.weights():
-                norms = None
-                if batch.iterative:
-                    estimates = [slot.warm_estimate(weight) for slot, weight in zip(batch.slots, weights, strict=True)]
-                    norms = refine(estimates, weights, ITERATIONS)
-                    for slot in batch.slots:
-                        slot.settled = False
+                norms = refine(batch.estimates(weights), weights, ITERATIONS) if batch.iterative else None
+                if norms is not None and self._settings.method == "clip":
+                    norms = _cut(batch, weights, norms, ITERATIONS)
                 self._watch.record(batch.slots, self._project(batch, weights, norms, settling=False))
 
     def _project(self, batch: Batch, weights: list[Tensor], norms: Tensor | None, settling: bool) -> Tensor:
@@ -137,7 +147,11 @@ class Projection(Constraint):
             if slot.reference is None and (self._settings.relative or not slot.asked):
                 norm = slot.operator.norm(weight, self._settings.p) if norms is None else norms[index]
                 self._take_reference(slot, norm.item())
-        norms = self._project(Batch(batch.slots), weights, norms, settling=True)
+        batch = Batch(batch.slots)  # with the bounds that the references have just set
+        if norms is not None and self._settings.method == "clip":
+            self._project(batch, weights, _cut_until_feasible(batch, weights, norms), settling=True)
+        else:
+            norms = self._project(batch, weights, norms, settling=True)
         for slot, norm in zip(batch.slots, norms.tolist(), strict=True):
             self._first_excess.setdefault(slot.layer.name, norm / slot.bound)
         return norms
@@ -154,3 +168,22 @@ class Projection(Constraint):
         norm = 1.0 if self._settings.relative else slot.operator.norm(weight, 2).item()
         factor = factors(Batch([slot]).bounds.new_tensor(norm), slot.asked or math.inf, weight.dtype, settling=True)
         slot.gain, slot.sample = 1 / factor, sampled(weight.mul_(factor)).clone()
+
+
+def _cut(batch: Batch, weights: list[Tensor], norms: Tensor, steps: int) -> Tensor:
+    """Clip each convolution's largest singular value, and return the norms that remain."""
+    estimates = batch.estimates(weights)
+    for estimate, weight, excess in zip(estimates, weights, (norms - batch.bounds).unbind(), strict=True):
+        cut_leading_direction_(estimate, weight, excess)
+    return refine(estimates, weights, steps)
+
+
+def _cut_until_feasible(batch: Batch, weights: list[Tensor], norms: Tensor) -> Tensor:
+    """Cut until little is left for the rescaling that follows, and return converged norms."""
+    for cuts in range(_MOST_CUTS):
+        if not (norms > 1.005 * batch.bounds).any():
+            if not cuts:
+                return norms
+            break
+        norms = _cut(batch, weights, norms, 8)
+    return converge(batch.estimates(weights), weights)

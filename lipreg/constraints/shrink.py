@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lipreg.norms import Operator, at_least_single, widened, without_autocast
+from lipreg.norms import Estimate, Operator, at_least_single, inner_product, widened, without_autocast
 
 
 def factors(norms: Tensor, bounds: Tensor | float, dtype: torch.dtype, settling: bool) -> Tensor:
@@ -39,3 +39,15 @@ def clip_singular_values_(matrix: Tensor, bound: float, settling: bool) -> Tenso
         vectors = vectors[:, first:]
         wide.copy_(precise.addmm(vectors * excess[first:], vectors.T @ precise, alpha=-1))
     return values[-1].to(matrix.device, at_least_single(matrix.dtype))
+
+
+def cut_leading_direction_(estimate: Estimate, weight: Tensor, excess: Tensor) -> None:
+    """Lower ``u^T A v`` by ``excess``, if that is positive, with the smallest change to the weight.
+
+    This is how a convolution is clipped: an operator with exactly clipped singular values has no kernel of its size.
+    """
+    direction = torch.zeros_like(weight, dtype=estimate.v.dtype)
+    with without_autocast(weight):
+        estimate.operator.add_outer_(direction, estimate.u, estimate.v)
+        length = torch.where(excess > 0, excess / inner_product(direction, direction), 0)
+    weight.addcmul_(direction, length, value=-1)

@@ -58,12 +58,6 @@ class Slot:
             self.operator, self.estimate = operator, None
         self.size, self.needs_size = size or operator.size, False
 
-    def warm_estimate(self, weight: Tensor) -> Estimate:
-        assert isinstance(self.operator, VectorOperator)
-        if self.estimate is None:
-            self.estimate, self.settled = Estimate.start(self.operator, weight), False
-        return self.estimate
-
     def state_dict(self) -> dict[str, Any]:
         tensors = {"gain": self.gain, "sample": self.sample} | (
             {"u": self.estimate.u, "v": self.estimate.v} if self.estimate else {}
@@ -105,6 +99,14 @@ class Batch:
         self.bounds = torch.tensor(
             [slot.bound for slot in slots], dtype=at_least_single(parameter.dtype), device=parameter.device
         )
+
+    def estimates(self, weights: Sequence[Tensor]) -> list[Estimate]:
+        """The slots' warm estimates, which are about to move; a new one where there is none."""
+        for slot, weight in zip(self.slots, weights, strict=True):
+            if slot.estimate is None and isinstance(slot.operator, VectorOperator):
+                slot.estimate = Estimate.start(slot.operator, weight)
+            slot.settled = False
+        return [slot.estimate for slot in self.slots if slot.estimate]
 
     def weights(self) -> Iterator[list[Tensor]]:
         """Yield the whole weights, once. Changes to them reach the parameters."""

@@ -116,8 +116,7 @@ class Normalization(Constraint):
     def _after_update(self, slots: list[Slot]) -> None:
         for batch in self._batched([slot for slot in slots if slot.raw]):
             for weights in batch.weights():
-                estimates = [slot.warm_estimate(weight) for slot, weight in zip(batch.slots, weights, strict=True)]
-                norms = refine(estimates, weights, self._settings.iterations)
+                norms = refine(batch.estimates(weights), weights, self._settings.iterations)
                 self._watch.record(batch.slots, norms)
                 self._normalize(batch, weights, norms)
 

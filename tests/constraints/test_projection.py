@@ -48,6 +48,14 @@ def test_clipping_shrinks_only_what_exceeds_the_bound(rows, columns, p, bound):
     torch.testing.assert_close(layer.weight.data, expected, rtol=1e-6, atol=1e-9)
 
 
+def test_clipping_a_convolution_spares_its_feasible_channels():
+    layer = nn.Conv1d(2, 2, 3, padding=1, groups=2)
+    layer.weight.data = torch.tensor([[[0.5, 1, 0.5]], [[0.1, 0.3, -0.1]]])
+    attach(layer, 1, 2, method="clip", example_input=torch.zeros(1, 2, 20))
+    assert true_norm(layer, 2, (2, 20)) == pytest.approx(1, rel=1e-3)
+    assert layer.weight[1, 0].tolist() == pytest.approx([0.1, 0.3, -0.1], rel=0.01)  # rescaling would halve them
+
+
 def test_clipping_batch_norm_keeps_the_feasible_channels():
     layer = nn.BatchNorm1d(3, eps=0.0)
     layer.weight.data, layer.running_var = torch.tensor([-8.0, 1, 3]), torch.tensor([4.0, 1, 9])
