@@ -1,0 +1,35 @@
+"""The ``lipreg`` command. Heavy imports wait until a command needs them, so that ``--help`` is instant."""
+
+import argparse
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+
+from lipreg.cli.parser import build_parser
+
+MISTAKES = (ValueError, TypeError, OSError, ImportError, FloatingPointError, argparse.ArgumentError)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    parser = build_parser()
+    options, rest = parser.parse_known_args(arguments)
+    try:
+        if options.command == "fit":
+            from lipreg.cli import fit
+
+            return fit.run(rest)
+        if rest:
+            parser.error(f"unrecognized arguments: {shlex.join(rest)}")
+        from lipreg.cli import studies
+
+        return studies.run(options)
+    except KeyboardInterrupt:
+        print("\nlipreg: interrupted", file=sys.stderr)
+        return 130
+    except MISTAKES as error:
+        if os.environ.get("LIPREG_TRACEBACK"):
+            raise
+        print("lipreg: error:", *str(error).split(), file=sys.stderr)
+        return 2

@@ -1,0 +1,64 @@
+"""``lipreg fit``: train and test one model from a YAML file, on LightningCLI."""
+
+import shlex
+import warnings
+from functools import partial
+from typing import Any
+
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from typing_extensions import override
+
+from lipreg.data import NoisyDataModule
+from lipreg.models.base import Architecture
+
+
+def run(arguments: list[str]) -> int:
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter")  # they are the command line's, less "fit"
+    warnings.filterwarnings("ignore", ".*does not have many workers")  # batches are slices of tensors in memory
+    try:
+        cli = _CLI(
+            Architecture,
+            NoisyDataModule,
+            subclass_mode_model=True,
+            args=arguments,
+            run=False,
+            seed_everything_default=0,
+            trainer_defaults={"default_root_dir": "runs", "max_epochs": 30},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,  # the models load from their checkpoints without the parser
+            parser_class=_Parser,
+            parser_kwargs={"prog": "lipreg fit", "exit_on_error": False},
+        )
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config["ckpt_path"], weights_only=True)
+    except MisconfigurationException as error:
+        raise ValueError(error) from error
+    if len(cli.datamodule.test):
+        cli.trainer.test(cli.model, datamodule=cli.datamodule)
+    if cli.trainer.is_global_zero and cli.trainer.logger:
+        print(f"Dashboard:  tensorboard --logdir {shlex.quote(str(cli.trainer.log_dir))}")
+    return 0
+
+
+class _CLI(LightningCLI):
+    @override
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to resume from.")
+        for name in ("input_shape", "num_classes"):
+            parser.link_arguments("data", f"model.init_args.{name}", partial(_once_set_up, name), "instantiate")
+
+
+def _once_set_up(name: str, data: NoisyDataModule) -> Any:
+    data.setup()
+    return getattr(data, name)
+
+
+class _Parser(LightningArgumentParser):
+    """Lightning 2.6 calls two things that jsonargparse 5 has renamed."""
+
+    def instantiate_classes(self, config: Any) -> Any:
+        return self.instantiate(config)
+
+    @override
+    def save(self, *args: Any, skip_none: bool = False, **kwargs: Any) -> None:  # type: ignore[override]
+        super().save(*args, **kwargs)

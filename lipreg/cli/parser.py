@@ -1,0 +1,59 @@
+"""The options of each command. One that is not given stays None, and keeps the default of the Python interface."""
+
+import argparse
+from typing import NoReturn
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"lipreg: error: {message} (see {self.prog} --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="lipreg", description="Regularize a network by controlling its Lipschitz constant.")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+
+    def command(name: str, text: str, add_help: bool = True) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, add_help=add_help)
+
+    demo = command("demo", "Compare every method on noisy digits, offline, in about a minute.")
+    study = command("study", "Compare regularizers on your data. Run it again to continue after a stop.")
+    command("fit", "Train and test one model from a YAML file: fit --config run.yaml.", add_help=False)
+
+    add = study.add_argument_group("data").add_argument
+    add("source", help="a data set's name, such as digits or adult, or a CSV, Parquet or .npz file")
+    add("--target", metavar="COLUMN", help="the column of a table to predict")
+    add("--drop", nargs="+", action="extend", metavar="COLUMN", help="columns to leave out")
+    add("--categorical", nargs="+", action="extend", metavar="COLUMN", help="columns of numbers that are categories")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', where numbers could be read either way")
+    add("--task", choices=("classification", "regression"), help="if the target's values would suggest the other")
+    add("--data-dir", metavar="DIR", help="where named sets are kept (default: ~/.cache/lipreg)")
+    add("--max-train-rows", type=int, metavar="N", help="train on a random sample of at most N rows")
+
+    add = study.add_argument_group("what to compare").add_argument
+    add("--noise", nargs="+", action="extend", type=float, metavar="T", help="training noise levels (default: 0)")
+    add("--seeds", type=int, metavar="N", help="how many times to repeat everything (default: 3)")
+    add(
+        "--methods",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="beside the baselines: dropout, l2, darc1, lcnn, jacobian, spectral-norm, projection-l1, projection-l2, "
+        "projection-linf (default: all)",
+    )
+    add("--bounds", nargs="+", type=float, metavar="B", help="for the projections (default: fractions of free norms)")
+
+    add = study.add_argument_group("training").add_argument
+    add("--model", metavar="NAME", help="an architecture of lipreg.models (default: MLP)")
+    add("--hidden", nargs="+", type=int, metavar="WIDTH", help="the MLP's hidden layers (default: 256 256)")
+    add("--epochs", type=int, metavar="N", help="(default: 30)")
+    add("--batch-size", type=int, metavar="N", help="(default: 128)")
+    add("--lr", type=float, help="the learning rate (default: the architecture's)")
+
+    for subparser in (demo, study):
+        group = subparser.add_argument_group("running")
+        group.add_argument("--out", metavar="DIR", help="the folder (default: under runs/, named after the settings)")
+        add = group.add_mutually_exclusive_group().add_argument
+        add("--workers", type=int, metavar="N", help="runs at once (default: one for each GPU, or else each core)")
+        add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+    return parser
