@@ -1,12 +1,13 @@
 """What every penalty and measure asks of a tensor."""
 
-import torch
 from torch import Tensor
 
+from lipreg.norms import at_least_single
 
-def widened(tensor: Tensor) -> Tensor:
+
+def precise(tensor: Tensor) -> Tensor:
     """The tensor in float32 or better: sums of squares overflow float16 and stall in bfloat16."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(at_least_single(tensor.dtype))
 
 
 def per_sample(outputs: Tensor) -> Tensor:
@@ -20,4 +21,4 @@ def per_sample(outputs: Tensor) -> Tensor:
         raise ValueError(
             f"Expected outputs of shape (batch, ...) with at least one sample, got {tuple(outputs.shape)}."
         )
-    return widened(outputs if outputs.ndim == 2 else outputs.reshape(len(outputs), -1))
+    return precise(outputs if outputs.ndim == 2 else outputs.reshape(len(outputs), -1))

@@ -31,12 +31,12 @@ def jacobian_penalty(
         outputs: The model's outputs $z$, of shape `(m, ...)`.
         inputs: The batch $x$ that they were computed from. It must require gradients.
         projections: The number of directions. With one per output, or more, the value is exact.
-        generator: The source of the directions, on the outputs' device. By default torch's own.
+        generator: The source of the directions. By default torch's own.
 
     Example:
         >>> x = torch.ones(5, 2, requires_grad=True)
-        >>> jacobian_penalty(x * torch.tensor([3.0, 4.0]), x, projections=2)
-        tensor(25., grad_fn=...)
+        >>> jacobian_penalty(x * torch.tensor([3.0, 4.0]), x, projections=2).item()
+        25.0
     """
     if not isinstance(projections, int) or projections < 1:
         raise ValueError(f"The number of projections must be a positive integer, got {projections!r}.")
@@ -116,11 +116,13 @@ def _directions(rows: Tensor, count: int, generator: torch.Generator | None) -> 
     thus a vector of random signs, which has the least variance of all such estimates.
     """
     samples, width = rows.shape
-    signs = torch.empty(samples, width, dtype=rows.dtype, device=rows.device)
-    yield signs.random_(2, generator=generator).mul_(2).sub_(1)
+    # One draw, row by row, so that a sample's directions do not depend on how the batches are cut.
+    device = generator.device if generator else rows.device
+    draws = torch.randint(2 * width, (samples, width + 1), generator=generator, device=device).to(rows.device)
+    signs = draws[:, 1:].bitwise_and(1).to(rows.dtype).mul_(2).sub_(1)
+    yield signs
     if count > 1:
-        shifts = torch.randint(width, (samples, 1), generator=generator, device=rows.device)
-        positions = torch.arange(width, device=rows.device) + shifts
+        positions = torch.arange(width, device=rows.device) + draws[:, :1]
         for frequency in range(1, min(count, width)):
             angles = (frequency * positions % width).to(rows.dtype) * (2 * math.pi / width)
             yield signs * (angles.cos() + angles.sin())

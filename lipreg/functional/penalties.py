@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipreg.functional._tensors import per_sample, widened
+from lipreg.functional._tensors import per_sample, precise
+from lipreg.norms import is_sharded
 
 
 def penalized_weights(model: nn.Module) -> list[Tensor]:
@@ -49,8 +50,8 @@ def l2_penalty(weights: nn.Module | Tensor | Iterable[Tensor]) -> Tensor:
         weights = [weights]
     whole, terms = [], []
     for weight in weights:
-        if hasattr(weight, "full_tensor"):
-            terms.append(widened(weight).square().sum().full_tensor())  # type: ignore[attr-defined]
+        if is_sharded(weight):
+            terms.append(precise(weight).square().sum().full_tensor())  # type: ignore[attr-defined]
         else:
             whole.append(weight)
     if whole:
@@ -90,7 +91,7 @@ class _SumOfSquares(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(*weights)
-        vectors = (widened(weight).flatten() for weight in weights)
+        vectors = (precise(weight).flatten() for weight in weights)
         return torch.stack([torch.dot(vector, vector) for vector in vectors]).sum()
 
     @staticmethod

@@ -8,13 +8,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lipreg.functional import jacobian_penalty
+from lipreg.functional.jacobian import _directions
 
 
 def assert_like_autograd(model, x, forward=None, **tolerances):
     """With one output the random direction is a sign per sample, which the reference can repeat."""
     x.requires_grad_()
     outputs = (forward or model)(x).tanh().flatten(1).sum(1, keepdim=True)
-    signs = torch.empty_like(outputs).random_(2, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    (signs,) = _directions(outputs, 1, torch.Generator().manual_seed(0))
     (gradient,) = torch.autograd.grad(outputs, x, signs, create_graph=True)
     expected = gradient.square().sum() / len(x)
     value = jacobian_penalty(outputs, x, generator=torch.Generator().manual_seed(0))
