@@ -184,7 +184,7 @@ class NoisyDataModule(LightningDataModule):
         if augment and len(self.input_shape) != 3:
             raise ValueError(f"augment=True needs images, but a sample has shape {self.input_shape}.")
         samples = replace(self.train, augmentation_seed=self.seed if augment else None)
-        return TrainingLoader(samples, self.batch_size, sampler=EpochShuffle(len(samples), self.seed))
+        return TrainingLoader(samples, batch_size=self.batch_size, sampler=EpochShuffle(len(samples), self.seed))
 
     @override
     def val_dataloader(self) -> BatchLoader:
@@ -201,7 +201,7 @@ class NoisyDataModule(LightningDataModule):
     def evaluation_loader(self, split: Literal["train", "val", "test"]) -> BatchLoader:
         """Serve a split in its stored order, with no augmentation. ``"train"`` has its noise."""
         self.setup()
-        return BatchLoader(getattr(self, split), self.eval_batch_size or self.batch_size)
+        return BatchLoader(getattr(self, split), batch_size=self.eval_batch_size or self.batch_size)
 
     def _fit_encoder(self, examples: Examples, train: np.ndarray) -> None:
         scaling = "none" if examples.scaling == "standard" and not self.standardize else examples.scaling
@@ -219,7 +219,8 @@ class NoisyDataModule(LightningDataModule):
     def _add_noise(self) -> None:
         require_memory(4 * self.train.x.numel(), "The noisy training split", "Set max_train_rows.")
         x, features = self.train.x.float(), self._encoder.noisy
-        x[:, features] = add_noise(x[:, features], self.train.y, self.noise, Stream.NOISE.generator(self.seed))
+        if x[:, features].numel():
+            x[:, features] = add_noise(x[:, features], self.train.y, self.noise, Stream.NOISE.generator(self.seed))
         self.train.x = x
 
     def _check_arguments(self) -> None:

@@ -135,7 +135,7 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
             metrics = {"loss": MeanMetric(nan_strategy="disable"), **self.objective.scores(output)}
             self._metrics = {name: metric.to(self.device).set_dtype(torch.float32) for name, metric in metrics.items()}
         loss, *scores = self._metrics.values()
-        loss.update(self.objective.loss(output, y).float(), weight=len(x))
+        loss.update(self.objective.loss(output, y).float().expand(len(x)))  # "disable" would ignore a weight
         for score in scores:
             score.update(*self.objective.pair(output, y))
 
