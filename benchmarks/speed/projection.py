@@ -1,7 +1,7 @@
 """The l1 and l-infinity projection."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -30,7 +30,7 @@ class Idle(Optimizer):
 
 
 @torch.no_grad()
-def straightforward(layers: list[nn.Module], p: float) -> None:
+def straightforward(layers: Sequence[nn.Module], p: float) -> None:
     for layer in layers:
         weight = layer.get_parameter("weight")
         if weight.ndim == 1:
@@ -40,11 +40,11 @@ def straightforward(layers: list[nn.Module], p: float) -> None:
             norm = grouped.abs().sum((1, *range(3, grouped.ndim))).max()
         else:
             norm = weight.abs().sum(tuple(range(1, weight.ndim))).max()
-        weight /= (norm / BOUND).clamp(min=1)
+        weight.div_((norm / BOUND).clamp(min=1))
 
 
 @torch.no_grad()
-def read_and_rescale(layers: list[nn.Module]) -> None:
+def read_and_rescale(layers: Sequence[nn.Module]) -> None:
     for layer in layers:
         weight = layer.get_parameter("weight")
         weight.sum()
@@ -52,7 +52,7 @@ def read_and_rescale(layers: list[nn.Module]) -> None:
 
 
 def alone(case: Case, p: float) -> Contenders:
-    def after_step(work: Callable[[list[nn.Module]], None]) -> Callable[[], None]:
+    def after_step(work: Callable[[Sequence[nn.Module]], None]) -> Callable[[], None]:
         network = case.network()
         layers, optimizer = [module for module in network.modules() if isinstance(module, WEIGHTED)], Idle(network)
         optimizer.register_step_post_hook(lambda *_: work(layers))
@@ -62,7 +62,7 @@ def alone(case: Case, p: float) -> Contenders:
     project_after_step(ours, optimizer := Idle(ours), BOUND, p)
     return {
         "lipreg": optimizer.step,
-        "straightforward": after_step(partial(straightforward, p=p)),  # type: ignore[arg-type]
+        "straightforward": after_step(partial(straightforward, p=p)),
         "read and rescale": after_step(read_and_rescale),
         "step": cases.training_step(case, plain, cases.adam(plain)),
     }

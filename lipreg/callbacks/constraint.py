@@ -1,5 +1,7 @@
 """What both constraint callbacks share: when, in a Trainer's life, to attach, settle and let go."""
 
+import inspect
+import traceback
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -54,17 +56,13 @@ class ConstraintCallback(Callback, ABC):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.strategy.restore_checkpoint_after_setup:  # or a checkpoint may yet replace the weights
+        # Some strategies load a checkpoint's weights only after this hook. The learning rate finder runs within it.
+        if not trainer.strategy.restore_checkpoint_after_setup or _callbacks(trainer, "LearningRateFinder"):
             self._settle(trainer)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._settle(trainer)
-
-    @override
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if any(_may_save_unannounced(trainer, callback) for callback in trainer.checkpoint_callbacks):
-            self._settle(trainer)
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -97,10 +95,7 @@ class ConstraintCallback(Callback, ABC):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        if not self._constraint:
-            return self._state
-        self._settle(self._trainer)  # the checkpoint being built refers to the live weights
-        return self._constraint.state_dict()
+        return self._constraint.state_dict() if self._constraint else self._state
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -110,7 +105,7 @@ class ConstraintCallback(Callback, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is attached to nothing."""
-        return {**vars(self), "_constraint": None, "_trainer": None, "_state_owner": None, "_state": {}}
+        return {**vars(self), "_constraint": None, "_saving_hook": None, "_state_owner": None, "_state": {}}
 
     def _settle(self, trainer: Trainer) -> Constraint:
         if self._constraint:
@@ -118,7 +113,7 @@ class ConstraintCallback(Callback, ABC):
         else:
             model = trainer.lightning_module
             self._constraint = self._build(model).attach(trainer.optimizers, _example_input(trainer), self._state)
-            self._trainer = trainer
+            self._saving_hook = model.register_state_dict_pre_hook(_settle_for_checkpoint)
             rank_zero_info(self._constraint.summary())
         for average in _averages(trainer, "WeightAveraging"):
             self._constraint.settle_copy(average)
@@ -130,7 +125,7 @@ class ConstraintCallback(Callback, ABC):
             self._constraint.detach()
             self._state, self._state_owner = self._constraint.state_dict(), weakref.ref(model)
             self._constraint = None
-            del self._trainer
+            self._saving_hook.remove()
 
 
 def _is_a(instance: object, name: str) -> bool:
@@ -138,20 +133,28 @@ def _is_a(instance: object, name: str) -> bool:
     return any(cls.__name__ == name for cls in type(instance).__mro__)
 
 
+def _callbacks(trainer: Any, kind: str) -> list[Any]:
+    return [callback for callback in trainer.callbacks if _is_a(callback, kind)]
+
+
 def _averages(trainer: Trainer, kind: str) -> Iterator[nn.Module]:
     """The averaged copies of the model. An average of feasible weights need not be feasible."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if _is_a(callback, kind) and callback._average_model is not None:
-            yield callback._average_model.module if kind == "WeightAveraging" else callback._average_model
+    for callback in _callbacks(trainer, kind):
+        if (average := callback._average_model) is not None:
+            yield average.module if kind == "WeightAveraging" else average
 
 
-def _may_save_unannounced(trainer: Trainer, checkpoint: Any) -> bool:
-    """Whether a checkpoint may be written now, with weights that are read before `state_dict` is called, if it is."""
-    if steps := getattr(checkpoint, "_every_n_train_steps", 0):
-        return trainer.global_step % steps == 0
-    return bool(getattr(checkpoint, "_train_time_interval", None)) and (
-        checkpoint.save_weights_only or _is_a(trainer.strategy, "ModelParallelStrategy")
-    )
+def _settle_for_checkpoint(model: LightningModule, prefix: str, keep_vars: bool) -> None:
+    """Settle as Lightning reads the weights for a checkpoint: it tells callbacks later or, for weights only, never.
+
+    Other readers of ``state_dict`` are passed over, as they may come at every step, or on one rank alone.
+    """
+    if model._trainer and any(
+        frame.f_code.co_name == "dump_checkpoint" for frame, _ in traceback.walk_stack(inspect.currentframe())
+    ):
+        for callback in _callbacks(model.trainer, ConstraintCallback.__name__):
+            if callback._constraint:
+                callback._settle(model.trainer)
 
 
 def _example_input(trainer: Trainer) -> Any:

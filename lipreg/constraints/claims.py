@@ -1,5 +1,6 @@
 """A weight may be under one constraint at a time: two would each break the other."""
 
+import gc
 from weakref import WeakKeyDictionary
 
 from lipreg.norms import Layer
@@ -10,7 +11,13 @@ _claims: WeakKeyDictionary[object, set[tuple[int, int | None]]] = WeakKeyDiction
 def claim(layer: Layer, constraint: object) -> None:
     """Reserve the layer's weight. The constraint keeps the parameter alive, and so its id valid."""
     weight = (id(layer.parameter), layer.third)
-    if any(weight in weights for other, weights in _claims.items() if other is not constraint):
+
+    def is_taken() -> bool:
+        return any(weight in weights for other, weights in _claims.items() if other is not constraint)
+
+    if is_taken():
+        gc.collect()  # the other constraint may have been dropped, together with its optimizer
+    if is_taken():
         raise ValueError(
             f"The layer {layer.name!r} is under two constraints at once, and each would break the other. "
             "Give them different `layers`, or remove the first."

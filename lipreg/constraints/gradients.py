@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from lipreg.norms import Layer, is_sharded
 
@@ -20,6 +21,7 @@ class GradientHook:
         self._layer, self._convert = layer, convert
         self._handles: list[Any] = []
         self._parameter: Any = None
+        self._accumulator: Any = None
         self._converted = False
         if is_sharded(layer.parameter):  # FSDP2 sends gradients to a whole parameter that it swaps in for the forward
             self._handles += [user.register_forward_pre_hook(self._follow_whole_parameter) for user in layer.users]
@@ -41,10 +43,8 @@ class GradientHook:
             self._register(parameter)
 
     def _register(self, parameter: Tensor) -> None:
-        from torch.autograd.graph import get_gradient_edge
-
         self._parameter = parameter
-        self._accumulator: Any = get_gradient_edge(parameter).node  # its hooks last as long as it is referred to
+        self._accumulator = get_gradient_edge(parameter).node  # its hooks last as long as it is referred to
         self._handles += [
             self._accumulator.register_prehook(self._before_accumulation),
             parameter.register_post_accumulate_grad_hook(self._after_accumulation),

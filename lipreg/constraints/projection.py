@@ -149,7 +149,8 @@ class Projection(Constraint):
                 self._take_reference(slot, norm.item())
         batch = Batch(batch.slots)  # with the bounds that the references have just set
         if norms is not None and self._settings.method == "clip":
-            self._project(batch, weights, _cut_until_feasible(batch, weights, norms), settling=True)
+            remaining = torch.cat(list(map(_cut_until_feasible, batch.slots, weights, norms.split(1))))
+            self._project(batch, weights, remaining, settling=True)
         else:
             norms = self._project(batch, weights, norms, settling=True)
         for slot, norm in zip(batch.slots, norms.tolist(), strict=True):
@@ -157,11 +158,12 @@ class Projection(Constraint):
         return norms
 
     def _take_reference(self, slot: Slot, norm: float) -> None:
-        if norm and slot.asked:
-            slot.reference = norm
-        else:
-            warnings.warn(f"The layer {slot.layer.name!r} is left free: held to 0, it could not learn.", stacklevel=2)
-            slot.asked, slot.reference = slot.asked or 1.0, math.inf
+        name = slot.layer.name
+        if norm and not slot.asked:
+            raise ValueError(f"The bound for {name!r} must be a positive number: 0 would erase the layer.")
+        if not norm:
+            warnings.warn(f"The layer {name!r} is left free: held to its norm of 0, it could not learn.", stacklevel=2)
+        slot.reference = norm
 
     @override
     def _impose_for_any_size(self, slot: Slot, weight: Tensor) -> None:
@@ -178,12 +180,9 @@ def _cut(batch: Batch, weights: list[Tensor], norms: Tensor, steps: int) -> Tens
     return refine(estimates, weights, steps)
 
 
-def _cut_until_feasible(batch: Batch, weights: list[Tensor], norms: Tensor) -> Tensor:
-    """Cut until little is left for the rescaling that follows, and return converged norms."""
-    for cuts in range(_MOST_CUTS):
-        if not (norms > 1.005 * batch.bounds).any():
-            if not cuts:
-                return norms
-            break
-        norms = _cut(batch, weights, norms, 8)
-    return converge(batch.estimates(weights), weights)
+def _cut_until_feasible(slot: Slot, weight: Tensor, norm: Tensor) -> Tensor:
+    """Cut until little is left for the rescaling that follows, and return the converged norm."""
+    alone, cuts = Batch([slot]), 0
+    while norm > 1.005 * slot.bound and cuts < _MOST_CUTS:
+        norm, cuts = _cut(alone, [weight], norm, 8), cuts + 1
+    return converge(alone.estimates([weight]), [weight]) if cuts else norm

@@ -69,7 +69,7 @@ class SpectralSettings:
         self.conv = _one_of("conv", conv, get_args(ConvNorm))
         if not isinstance(iterations, Integral) or not 1 <= iterations <= 64:
             raise ValueError(f"iterations must be a whole number from 1 to 64, got {iterations!r}.")
-        self.iterations = int(iterations)
+        self.iterations: int = int(iterations)
 
     def choose(self, candidates: Sequence[Layer]) -> dict[Layer, float]:
         """The chosen layers and their norms."""

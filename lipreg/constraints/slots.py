@@ -1,5 +1,6 @@
 """What a constraint remembers of each layer, and the batches in which it treats them."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -48,7 +49,10 @@ class Slot:
 
     @property
     def bound(self) -> float:
-        return self.asked if self.reference is None else self.asked * self.reference
+        """A layer that starts at zero has no scale to be relative to, and is left free."""
+        if self.reference is None:
+            return self.asked
+        return self.asked * self.reference if self.reference else math.inf
 
     def resize(self, size: Size) -> None:
         """Estimate a convolution's norm on inputs of this size from now on; any size if it is empty."""

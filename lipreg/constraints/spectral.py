@@ -146,7 +146,7 @@ class Normalization(Constraint):
         earlier = self._gains(batch, weights)
         norms = super()._settle_batch(batch, weights)
         for slot, gain in zip(batch.slots, earlier.unbind(), strict=True):
-            slot.gain = slot.gain * gain
+            slot.gain = gain if slot.gain is None else slot.gain * gain
         return norms
 
     @override

@@ -18,9 +18,14 @@ def around_updates(
     Lightning runs forward and backward in a closure inside ``step``, and LBFGS runs that closure several times, with
     updates in between. So a closure is wrapped in ``before_forward`` and ``before``.
     """
+    family = _stepping_optimizers(optimizer)
+    if not family:
+        raise TypeError(
+            f"{type(optimizer).__name__} does not run torch's step hooks: it must subclass torch's Optimizer."
+        )
 
     def pre_hook(stepping: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _is_inner_step(stepping):
+        if _is_inner_step(family):
             return None
         positional = len(args) > 1  # the first argument is the optimizer itself
         closure = args[1] if positional else kwargs.get("closure")
@@ -36,22 +41,33 @@ def around_updates(
         return ((args[0], wrapped, *args[2:]), kwargs) if positional else (args, kwargs | {"closure": wrapped})
 
     def post_hook(stepping: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not _is_inner_step(stepping):
+        if not _is_inner_step(family):
             after(optimizer)
 
-    return [optimizer.register_step_pre_hook(pre_hook), optimizer.register_step_post_hook(post_hook)]
+    return [
+        handle
+        for member in family
+        for handle in (member.register_step_pre_hook(pre_hook), member.register_step_post_hook(post_hook))
+    ]
 
 
-def _is_inner_step(optimizer: Optimizer) -> bool:
-    """Whether the hook that asks was fired by ``super().step()`` in a subclass, whose own step fires it too.
+def _stepping_optimizers(optimizer: object) -> list[Optimizer]:
+    """The optimizer and those that it wraps, if they run hooks. SAM, for one, steps only the optimizer inside it."""
+    wrapped = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    family = [member for inner in wrapped for member in _stepping_optimizers(inner)]
+    if isinstance(optimizer, Optimizer) and getattr(type(optimizer).step, "hooked", False):
+        family.append(optimizer)
+    return family
+
+
+def _is_inner_step(family: list[Optimizer]) -> bool:
+    """Whether the hook that asks was fired inside another step that fires it too, as by ``super().step()``.
 
     The call stack tells; a counter would be left wrong by an exception, and skip every later step in silence.
     """
-    if type(optimizer).__base__ is Optimizer:
-        return False
     frame: Any = inspect.currentframe()
     step = frame = frame.f_back.f_back
     while frame := frame.f_back:
-        if frame.f_code is step.f_code and frame.f_locals.get("self") is optimizer:
+        if frame.f_code is step.f_code and frame.f_locals.get("self") in family:
             return True
     return False

@@ -84,6 +84,17 @@ def test_every_checkpoint_is_feasible(make, when, weights_only):
 
 
 @each
+def test_a_checkpoint_that_the_user_saves_in_mid_epoch_is_feasible(make):
+    class Saving(Plain):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.trainer.save_checkpoint(f"{batch_idx}.ckpt", weights_only=True)
+
+    trainer(make(), max_epochs=1).fit(Saving(), loader())
+    norms = [worst_norm(torch.load(f"{index}.ckpt", weights_only=True)["state_dict"]) for index in range(7)]
+    assert max(norms) == pytest.approx(1, abs=1e-4)
+
+
+@each
 def test_the_summary_is_printed_once_and_warns_of_several_optimizers(make, caplog):
     class Gan(Plain):
         def __init__(self):
@@ -120,7 +131,7 @@ def test_after_fit_the_model_is_plain_and_the_callback_can_be_copied(make):
     model, callback = Plain(), make()
     (fitted := trainer(callback)).fit(model, loader())
     fitted.save_checkpoint("model.ckpt")
-    assert b"lipreg" not in pickle.dumps(model.net)
+    assert b"lipreg" not in pickle.dumps(model)
     assert_identical(Plain.load_from_checkpoint("model.ckpt", weights_only=True), model)
     for other in (copy.deepcopy(callback), pickle.loads(pickle.dumps(callback))):
         trainer(other).fit(again := Plain(), loader())

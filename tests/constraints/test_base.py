@@ -9,10 +9,12 @@ import sys
 import tracemalloc
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from reference import true_norm
+from timm.optim import Lookahead
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -196,6 +198,46 @@ def test_an_exception_inside_the_update_leaves_feasible_weights(constrain):
     with pytest.raises(KeyboardInterrupt), handle:
         train(model, optimizer)
     assert_at_bound(model)
+
+
+class Sam(torch.optim.Optimizer):
+    """Has a step of its own, which users often bypass."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups[0]["params"], {})
+        self.inner = inner
+
+    def step(self):
+        self.second_step()
+
+    def second_step(self):
+        self.inner.step()
+
+
+@each
+@pytest.mark.parametrize(("wrap", "step"), [(Sam, "step"), (Sam, "second_step"), (partial(Lookahead, k=99), "step")])
+def test_wrapped_optimizers(constrain, wrap, step):
+    model, plain = small_cnn(), small_cnn()
+    constrain(plain, optimizer := adam(plain))
+    train(plain, optimizer)
+    handle = constrain(model, wrapper := wrap(adam(model)))
+    train(model, SimpleNamespace(zero_grad=model.zero_grad, step=getattr(wrapper, step)))
+    assert_identical(model, plain)
+    assert handle.state_dict()["steps"] == 7
+
+
+@each_l2
+def test_an_optimizer_without_hooks_is_refused(constrain):
+    model = small_cnn()
+    with pytest.raises(TypeError, match="Homemade does not run torch's step hooks"):
+        constrain(model, type("Homemade", (), {"param_groups": adam(model).param_groups})())
+
+
+def test_a_dropped_projection_frees_its_weights():
+    model = small_cnn()
+    for bound in (2, 1):
+        project_after_step(model, adam(model), bound, 2)
+    assert true_norms(model, 2)["1"] <= 1
 
 
 class Operations(TorchDispatchMode):

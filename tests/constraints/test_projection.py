@@ -193,6 +193,7 @@ def test_a_weight_tied_to_its_transpose_is_feasible_both_ways():
         ({"bound": "2"}, TypeError, "positive number, got '2'"),
         ({"bound": {"Linear": -2}}, ValueError, "The bound for 'Linear'"),
         ({"bound": {"Conv1d": 2}}, ValueError, "'Conv1d' matches no layer"),
+        ({"bound": {"Linear": 0}}, ValueError, "0 would erase the layer"),
         ({"bound": {}}, ValueError, "No layer is selected"),
         ({"p": "fro"}, ValueError, "p must be 1, 2 or 'inf'"),
         ({"method": "cut"}, ValueError, "'rescale' or 'clip', got 'cut'"),
