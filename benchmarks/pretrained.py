@@ -38,7 +38,8 @@ def norms() -> None:
     bounds, layers, excess = layer_norms(model, 2, x), find_layers(model, "Conv2d"), []
     for layer, operator in zip(layers, sized_operators(model, layers, x), strict=True):
         assert isinstance(operator, Convolution)
-        excess.append(bounds[layer.name] / lower_estimate(layer.module, (layer.weight.shape[1], *operator.size or ())) - 1)
+        shape = (layer.weight.shape[1], *(operator.size or ()))
+        excess.append(bounds[layer.name] / lower_estimate(layer.module, shape) - 1)
         print(f"{layer.name:22} {bounds[layer.name]:8.3f} {excess[-1]:+.2%}")
     print(f"above the estimate: median {statistics.median(excess):.1%}, worst {max(excess):.1%}")
 
