@@ -16,7 +16,6 @@ Example:
 """
 
 import math
-from numbers import Real
 from typing import Any
 
 import torch
@@ -93,25 +92,25 @@ class _PenaltyMixin:
 
 
 class L2Mixin(_PenaltyMixin):
-    r"""Adds `l2_weight` times $\sum_l \|W_l\|_F^2$, over trainable weights but no biases or gains."""
+    """Adds `l2_weight` times `sum_l ||W_l||_F^2`, over trainable weights but no biases or gains."""
 
     l2_weight: float = 0.0
 
 
 class DARC1Mixin(_PenaltyMixin):
-    r"""Adds `darc1_weight` times $\max_k \frac{1}{m} \sum_i |z_{ik}|$, for logits $z$."""
+    """Adds `darc1_weight` times `max_k sum_i |z_ik| / m`, for logits `z`."""
 
     darc1_weight: float = 0.0
 
 
 class LCNNMixin(_PenaltyMixin):
-    r"""Adds `lcnn_weight` times $\frac{1}{m} \sum_{ik} z_{ik}^2$, for logits $z$."""
+    """Adds `lcnn_weight` times `sum_ik z_ik^2 / m`, for logits `z`."""
 
     lcnn_weight: float = 0.0
 
 
 class JacobianMixin(_PenaltyMixin):
-    r"""Adds `jacobian_weight` times $\frac{1}{m} \sum_i \|\partial z_i / \partial x_i\|_F^2$.
+    """Adds `jacobian_weight` times `sum_i ||dz_i/dx_i||_F^2 / m`.
 
     The term is estimated from `jacobian_projections` random directions per sample, and is exact
     once they number as many as the outputs. In a Trainer they depend only on the epoch, the batch
@@ -129,12 +128,12 @@ def _strengths(module: _PenaltyMixin) -> dict[str, float]:
     """The weights that are not zero. They are read at each step, so they can follow a schedule."""
     strengths = {}
     for name, mixin in _MIXINS.items():
-        strength = getattr(module, f"{name}_weight", 0.0)
+        strength: Any = getattr(module, f"{name}_weight", 0.0)
         if not isinstance(module, mixin) and strength:
             raise TypeError(
                 f"{type(module).__name__} sets {name}_weight, but {mixin.__name__} is not among its bases. Add it."
             )
-        if not (isinstance(strength, Real | Tensor) and 0 <= strength < math.inf):
+        if not (hasattr(strength, "__float__") and 0 <= strength < math.inf):
             raise ValueError(f"{name}_weight must be a finite number, 0 or more, got {strength!r}.")
         if strength:
             strengths[name] = strength
@@ -142,15 +141,15 @@ def _strengths(module: _PenaltyMixin) -> dict[str, float]:
 
 
 def _running_trainer(module: Any) -> Trainer | None:
-    """The Trainer that is running one of the module's training steps, if any."""
+    """None in a plain loop, also after a `fit`, and under Fabric, whose stand-in for a Trainer has no state."""
     trainer = getattr(module, "_trainer", None)
-    return trainer if trainer and trainer.training and module._current_fx_name else None
+    return trainer if hasattr(trainer, "state") and trainer.state.status == "running" else None  # type: ignore[union-attr]
 
 
 @torch.compiler.disable
 def _jacobian_forward(module: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
     generator = None
-    if trainer := getattr(module, "_trainer", None):
+    if trainer := _running_trainer(module):
         position = (trainer.current_epoch, trainer.fit_loop.batch_idx, trainer.global_rank)
         generator = torch.Generator(module.device).manual_seed(hash(position))
     return jacobian_forward(module, x, module.jacobian_projections, generator=generator, args=args, kwargs=kwargs)
@@ -160,8 +159,8 @@ def _jacobian_forward(module: Any, x: Tensor, args: tuple[Any, ...], kwargs: dic
 def _log(module: Any, terms: dict[str, Tensor]) -> None:
     """Log only where a value is likely to be read: `log` costs more than most penalties do."""
     trainer = _running_trainer(module)
-    if trainer and (
-        trainer._logger_connector.should_update_logs or trainer.fit_loop.batch_idx == 0 or trainer.is_last_batch
-    ):
+    if trainer is None or module._current_fx_name != "training_step":
+        return
+    if trainer._logger_connector.should_update_logs or trainer.fit_loop.batch_idx == 0 or trainer.is_last_batch:
         for name, term in terms.items():
             module.log(f"penalty/{name}", term.detach(), on_step=True, on_epoch=False)

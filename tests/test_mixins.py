@@ -329,3 +329,15 @@ def test_a_trained_model_can_be_copied_and_called():
     x = torch.ones(1, 8)
     for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         torch.testing.assert_close(duplicate.penalized_forward(x), model.penalized_forward(x))
+
+
+@pytest.mark.parametrize("setting", ["after a fit", "fabric"])
+def test_a_loop_of_ones_own_gets_fresh_directions(setting):
+    model, x = Model(**ALL), loader().dataset.tensors[0]
+    if setting == "fabric":
+        model = L.Fabric(accelerator="cpu").setup(model)
+        model.mark_forward_method("penalized_forward")
+        assert model.trainer.world_size == 1
+    else:
+        fit(model)
+    assert model.penalized_forward(x)[1] != model.penalized_forward(x)[1]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CHARTS = {
-    "Training": {"Loss": ".*loss.*", "Accuracy": ".*acc.*", "Penalties": "penalty/.*"},
+    "Training": {"Loss": ".*loss.*", "Accuracy": ".*acc.*"},
     "Complexity": {
         "Squared weights (L2)": "complexity/(.*/)?l2$",
         "DARC1": "complexity/(.*/)?darc1$",
@@ -26,6 +26,7 @@ _CHARTS = {
         "Product of layer norms, log10": "complexity/.*log10_product_.*",
         "Generalization measures, log10": "complexity/.*log10_(?!product).*",
     },
+    "Penalties in training": {"Unweighted terms": "penalty/.*"},
     "Operator norm by layer": {norm: f"operator_norm_{norm}/.*" for norm in NORMS},
 }
 LAYOUT = {
@@ -60,21 +61,22 @@ def norms_figure(norms: Mapping[str, Mapping[str, float]], bounds: Mapping[str, 
     """
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(3.6 * len(norms), 3.6), layout="constrained")
-    for axes, (norm, values) in zip(figure.subplots(1, len(norms), squeeze=False)[0], norms.items(), strict=True):
+    figure = Figure(figsize=(4, 1 + 1.4 * len(norms)), dpi=150, layout="constrained")  # legible at a card's width
+    panels = figure.subplots(len(norms), sharex=True, squeeze=False)[:, 0]
+    for axes, (norm, values) in zip(panels, norms.items(), strict=True):
         positions = range(len(values))
         axes.bar(positions, [value if math.isfinite(value) else math.nan for value in values.values()], label="norm")
         limits = bounds.get(norm, {})
         if marks := [(limits[name], index - 0.5, index + 0.5) for index, name in enumerate(values) if name in limits]:
             axes.hlines(*zip(*marks, strict=True), color="tab:red", label="bound")
-            axes.margins(y=0.2)
-            axes.legend(frameon=False, ncols=2, loc="upper right")
-        if len(values) <= _MOST_NAMES:
-            axes.set_xticks(positions, values, rotation=90, fontsize="small", parse_math=False)
-        else:
-            axes.set_xlabel("layer")
-        axes.set_title(f"{norm} operator norm")
+            axes.margins(y=0.35)
+            axes.legend(frameon=False, ncols=2, loc="upper right", borderaxespad=0)
+        axes.set_ylabel(f"{norm} norm")
         axes.spines[["top", "right"]].set_visible(False)
+    if len(values) <= _MOST_NAMES:
+        axes.set_xticks(positions, values, rotation=90, fontsize="small", parse_math=False)
+    else:
+        axes.set_xlabel("layer")
     return figure
 
 
@@ -87,7 +89,7 @@ def declare_hparams(writer: Any, trainer: Any, pl_module: LightningModule, prefi
 
     constraints = _constraints(trainer)
     settings: dict[str, Any] = {
-        "constraint": ", ".join(f"{type(each).__name__} {order_name(each.p)}" for each in constraints) or "none",
+        "constraint": ", ".join(f"{order_name(each.p)} {type(each).__name__}" for each in constraints) or "none",
         "bound": ", ".join(_strength(each.settings) for each in constraints) or "none",
     }
     for name in ("l2_weight", "darc1_weight", "lcnn_weight", "jacobian_weight"):
@@ -108,7 +110,7 @@ def _flattened(settings: Mapping[Any, Any]) -> dict[str, Any]:
         if isinstance(value, Mapping):
             flat |= _flattened({f"{name}/{key}": item for key, item in value.items()})
         else:
-            flat[str(name)] = value if isinstance(value, int | float | str) else str(value)
+            flat[str(name)] = value if type(value) in (int, float) else str(value)
     return flat
 
 

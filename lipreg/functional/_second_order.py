@@ -1,4 +1,4 @@
-"""Faster second derivatives of convolutions and train-mode BatchNorm, where autograd's own are slow.
+"""Second derivatives for the layers where autograd's own are slow or missing.
 
 While the gradient with respect to the inputs is taken, a hook on each such layer's graph node keeps
 the value that autograd computed and gives it a cheaper derivative. The model and its forward graph
@@ -124,4 +124,18 @@ class _BatchNorm(_Rule):
         return None, for_g, for_x, for_gamma, None, None
 
 
-_RULES: dict[str, type[_Rule]] = {"ConvolutionBackward0": _Convolution, "NativeBatchNormBackward0": _BatchNorm}
+class _Hardsigmoid(_Rule):
+    """Autograd has no formula at all, and MobileNetV3 needs one."""
+
+    tensors = ("self",)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, aten.hardsigmoid_backward(grads[0], ctx.saved_tensors[1]), None
+
+
+_RULES: dict[str, type[_Rule]] = {
+    "ConvolutionBackward0": _Convolution,
+    "NativeBatchNormBackward0": _BatchNorm,
+    "HardsigmoidBackward0": _Hardsigmoid,
+}

@@ -21,21 +21,21 @@ def jacobian_penalty(
     *,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    r"""An unbiased estimate of $\frac{1}{m} \sum_i \|\partial z_i / \partial x_i\|_F^2$.
+    """An unbiased estimate of `sum_i ||dz_i/dx_i||_F^2 / m`.
 
     Each sample gets its own random orthogonal directions in output space, and each direction costs
     one backward pass. Where samples interact, as in train-mode BatchNorm, the small terms
-    $\partial z_i / \partial x_j$ count too.
+    `dz_i/dx_j` count too.
 
     Args:
-        outputs: The model's outputs $z$, of shape `(m, ...)`.
-        inputs: The batch $x$ that they were computed from. It must require gradients.
+        outputs: The model's outputs `z`, of shape `(m, ...)`.
+        inputs: The batch `x` that they were computed from. It must require gradients.
         projections: The number of directions. With one per output, or more, the value is exact.
         generator: The source of the directions. By default torch's own.
 
     Example:
         >>> x = torch.ones(5, 2, requires_grad=True)
-        >>> jacobian_penalty(x * torch.tensor([3.0, 4.0]), x, projections=2).item()
+        >>> round(jacobian_penalty(x * torch.tensor([3.0, 4.0]), x, projections=2).item(), 3)
         25.0
     """
     if not isinstance(projections, int) or projections < 1:
@@ -110,7 +110,7 @@ def _check_inputs(inputs: Tensor) -> None:
 
 
 def _directions(rows: Tensor, count: int, generator: torch.Generator | None) -> Iterator[Tensor]:
-    """Directions $v$ for each sample, orthogonal to each other and with $E[v v^T] = I$.
+    """Directions `v` for each sample, orthogonal to each other and with `E[v v^T] = I`.
 
     They are the first rows of the Hartley matrix, shifted and given signs at random. The first is
     thus a vector of random signs, which has the least variance of all such estimates.

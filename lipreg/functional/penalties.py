@@ -34,7 +34,7 @@ def penalized_weights(model: nn.Module) -> list[Tensor]:
 
 
 def l2_penalty(weights: nn.Module | Tensor | Iterable[Tensor]) -> Tensor:
-    r"""The sum of squared weights, $\sum_l \|W_l\|_F^2$.
+    """The sum of squared weights, `sum_l ||W_l||_F^2`.
 
     Args:
         weights: Tensors, or a model, which stands for its `penalized_weights`. A sharded weight
@@ -60,29 +60,30 @@ def l2_penalty(weights: nn.Module | Tensor | Iterable[Tensor]) -> Tensor:
 
 
 def darc1_penalty(logits: Tensor) -> Tensor:
-    r"""Kawaguchi et al.'s DARC1 term, $\max_k \frac{1}{m} \sum_i |z_{ik}|$.
+    """Kawaguchi et al.'s DARC1 term, `max_k sum_i |z_ik| / m`.
 
     Args:
-        logits: The outputs $z$ for $m$ samples, of shape `(m, ...)`.
+        logits: The outputs `z` for `m` samples, of shape `(m, ...)`.
 
     Example:
         >>> darc1_penalty(torch.tensor([[1.0, -4.0], [3.0, 2.0]]))
         tensor(3.)
     """
-    return per_sample(logits).abs().mean(0).max()
+    return per_sample(logits).abs().mean(0).max(0).values
 
 
 def lcnn_penalty(logits: Tensor) -> Tensor:
-    r"""Jayadeva et al.'s LCNN term, $\frac{1}{m} \sum_{ik} z_{ik}^2$.
+    """Jayadeva et al.'s LCNN term, `sum_ik z_ik^2 / m`.
 
     Args:
-        logits: The outputs $z$ for $m$ samples, of shape `(m, ...)`.
+        logits: The outputs `z` for `m` samples, of shape `(m, ...)`.
 
     Example:
         >>> lcnn_penalty(torch.tensor([[1.0, -4.0], [3.0, 2.0]]))
         tensor(15.)
     """
-    return per_sample(logits).square().sum() / len(logits)
+    values = per_sample(logits).flatten()
+    return values.dot(values) / len(logits)
 
 
 class _SumOfSquares(torch.autograd.Function):

@@ -324,4 +324,4 @@ def test_the_figure_shows_norms_and_bounds(layers):
     assert [bar.get_height() for bar in bounded.patches] == list(norms.values())
     assert bounded.collections[0].get_segments()[0].tolist() == [[0.5, 3.0], [1.5, 3.0]]
     assert not free.collections
-    assert len(free.get_xticklabels()) < 20
+    assert len(bounded.get_xticklabels()) < 20

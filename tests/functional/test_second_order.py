@@ -96,3 +96,14 @@ def test_bfloat16_follows_float32(mixed):
         model, x = model.bfloat16(), x.detach().bfloat16()
     for gradient, reference in zip(gradients(mixed), expected, strict=True):
         assert (gradient - reference).norm() < 0.03 * reference.norm()
+
+
+def test_hardsigmoid_equals_its_definition():
+    model, x = nn.Linear(3, 4).double(), (4 * torch.randn(16, 3).double()).requires_grad_()
+
+    def gradients(activation):
+        outputs = model(x) * activation(model(x))
+        return torch.autograd.grad(jacobian_penalty(outputs, x, 4), [*model.parameters()])
+
+    expected = gradients(lambda z: (z / 6 + 0.5).clamp(0, 1))
+    torch.testing.assert_close(gradients(nn.Hardsigmoid()), expected, rtol=1e-6, atol=1e-6)
