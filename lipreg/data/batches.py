@@ -1,4 +1,7 @@
-"""Whole batches sliced from tensors, behind a real DataLoader so that Lightning can shard it."""
+"""Whole batches sliced from tensors, behind a real DataLoader so that Lightning can shard it.
+
+The work is done in NumPy: for arrays of this size, torch spends longer on dispatch and on waking its threads.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +16,15 @@ from lipreg.data.augmentation import crop_and_flip, draw_moves
 from lipreg.data.seeding import Stream
 
 Batch = tuple[Tensor, Tensor]
+
+
+def as_input(x: np.ndarray, pixels: bool) -> Tensor:
+    """Wrap ``x``, with pixels scaled from 0..255 to [-1, 1]."""
+    if pixels:
+        x = x.astype(np.float32)
+        x /= 127.5
+        x -= 1
+    return torch.from_numpy(x)
 
 
 @dataclass(eq=False)
@@ -35,18 +47,15 @@ class Samples(Dataset[Batch]):
         return len(self.x)
 
     def __getitem__(self, rows: int | slice | list[int] | Tensor) -> Batch:
-        return self._scaled(self.x[rows].clone()), self.y[rows].clone()
+        return as_input(self.x[rows].numpy().copy(), self.pixels), self.y[rows].clone()
 
     def batch(self, rows: list[int], moves: np.ndarray | None = None) -> Batch:
-        """Gather ``rows``, each cropped and flipped by its row of ``moves``. NumPy's indexing has less overhead."""
+        """Gather ``rows``, each cropped and flipped by its row of ``moves``."""
         index = np.array(rows)
         x = self.x.numpy().take(index, axis=0)
         if moves is not None:
             x = crop_and_flip(x, moves[index])
-        return self._scaled(torch.from_numpy(x)), torch.from_numpy(self.y.numpy().take(index, axis=0))
-
-    def _scaled(self, x: Tensor) -> Tensor:
-        return x.float().div_(127.5).sub_(1) if self.pixels else x
+        return as_input(x, self.pixels), torch.from_numpy(self.y.numpy().take(index, axis=0))
 
 
 class EpochShuffle(Sampler[int]):

@@ -18,7 +18,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lipreg.data.arrays import from_arrays
-from lipreg.data.batches import BatchLoader, EpochShuffle, Samples, TrainingLoader
+from lipreg.data.batches import BatchLoader, EpochShuffle, Samples, TrainingLoader, as_input
 from lipreg.data.examples import HALF_TEST, Columns, Examples, Task
 from lipreg.data.features import ArrayEncoder, Standardizer, TableEncoder
 from lipreg.data.memory import require_memory
@@ -167,7 +167,7 @@ class NoisyDataModule(LightningDataModule):
             rows = read_like(rows, self._examples.x, self.columns)
         else:
             rows = from_arrays(rows, np.zeros(len(rows))).x
-        return Samples(self._encode(rows), torch.zeros(len(rows)), self._encoder.pixels)[:][0]
+        return as_input(self._encoder(rows), self._encoder.pixels)
 
     def decode(self, output: Tensor) -> list[Any]:
         """Turn the model's outputs into labels, or into values in the target's own units."""

@@ -41,7 +41,7 @@ def test_each_experiment_runs_and_prints_the_paper_beside_its_result(name, monke
         monkeypatch.setattr(model, "groups", ((4,), (4,)))
         monkeypatch.setattr(model, "dense", (8,))
     monkeypatch.setattr(Results, "write", lambda self: None)  # drawing the report has its own tests
-    images = np.random.default_rng(0).integers(256, size=(20, 4, 4, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(20, 5, 5, 3), dtype=np.uint8)
     np.savez("made-up.npz", x=images, y=np.arange(20) % 2)
     column = ["--only", ONE_COLUMN[name]] if name in ONE_COLUMN else []
     monkeypatch.setattr(sys, "argv", [name, "--quick", "--source", "made-up.npz", "--workers", "1", *column])
