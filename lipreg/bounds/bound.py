@@ -1,6 +1,7 @@
 """The Lipschitz constant of a whole model, from above and below."""
 
 import math
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,8 +83,9 @@ def lipschitz_bound(model: nn.Module, example_input: Tensor, p: Order) -> Lipsch
     with inspecting(model):
         example = as_input(model, example_input)
         trace = Trace(model, example)
-        lower = largest_jacobian_norm(trace, example, p)
-        network = Network.from_trace(trace)
+        network, lower = Network.from_trace(trace), 0.0
+        with suppress(RuntimeError, TypeError) if network.unsupported else nullcontext():  # it may have no derivative
+            lower = largest_jacobian_norm(trace, example, p)
         norms = {step: step.norm(p) for step in network.steps if not isinstance(step, Input)}
         layers = [
             LayerBound(step.name, step.operation, norm)

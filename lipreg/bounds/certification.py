@@ -84,32 +84,30 @@ def certify(model: nn.Module, loader: Iterable[Sequence[Tensor]], p: Order) -> C
     by_shape: dict[torch.Size, Margins] = {}
     radii = []
     with inspecting(model):
-        forward = OneOutput(model)
         for batch in loader:
             if not isinstance(batch, Sequence) or len(batch) < 2:
                 raise TypeError("certify needs a loader whose batches are (inputs, class indices).")
             x = as_input(model, batch[0])
-            outputs = forward(x.clone())
+            outputs = OneOutput(model)(x.clone())
             if x.shape[1:] not in by_shape:
-                network = Network.from_trace(Trace(model, x[:1]))
-                _check_outputs(outputs, forward(x[:1].clone()), len(x))
-                by_shape[x.shape[1:]] = Margins(network, p)
-            radii.append(_radii(by_shape[x.shape[1:]], outputs, batch[1]))
+                by_shape[x.shape[1:]] = _margins(model, x, outputs, p)
+            radii.append(_radii(by_shape[x.shape[1:]], outputs.reshape(len(x), -1), batch[1]))
     if not radii:
         raise ValueError("The loader gave no batches.")
     return Certificate(p, torch.cat(radii))
 
 
-def _check_outputs(outputs: Tensor, first_alone: Tensor, samples: int) -> None:
-    if outputs.dtype not in (torch.float32, torch.float64):
-        raise ValueError(
-            f"Rounding in {outputs.dtype} can change a prediction inside its radius. Certify and use `model.float()`."
-        )
-    classes = first_alone.numel()
-    if outputs.shape not in [(samples, classes), *([(samples,)] if classes == 1 else [])] and samples > 1:
+def _margins(model: nn.Module, x: Tensor, outputs: Tensor, p: float) -> Margins:
+    """Trace the first sample alone, and check that the trace speaks for the whole batch."""
+    trace = Trace(model, x[:1])
+    if trace.uses_half_precision:
+        raise ValueError("Half precision can round a prediction over within its radius. Use `model.float()`.")
+    margins, alone = Margins(Network.from_trace(trace), p), OneOutput(model)(x[:1].clone()).flatten()
+    if outputs.squeeze().shape != alone.expand(len(x), -1).squeeze().shape:
         raise ValueError(f"certify needs one (batch, classes) tensor of logits, got shape {tuple(outputs.shape)}.")
-    if (outputs.flatten()[:classes] - first_alone.flatten()).abs().max() > 1e-2 * outputs.abs().max():
+    if (outputs.flatten()[: len(alone)] - alone).abs().max() > 1e-2 * outputs.abs().max():
         raise ValueError("The model's output for a sample depends on the rest of its batch, so it cannot be certified.")
+    return margins
 
 
 def _radii(margins: Margins, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -41,10 +41,9 @@ class Margins:
 
     def logits(self, outputs: Tensor) -> Tensor:
         """The model's outputs as float64 logits, up to a constant for each sample."""
-        logits = outputs.reshape(len(outputs), -1)
-        if self._probabilities:
-            return logits.clamp(min=torch.finfo(logits.dtype).tiny).double().log()
-        return pad(logits.double(), (len(self._rows) - logits.shape[1], 0))
+        if self._probabilities:  # raising a probability that underflowed only shrinks the margin
+            return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).double().log()
+        return pad(outputs.double(), (len(self._rows) - outputs.shape[1], 0))
 
     def bounds(self, i: int) -> Tensor:
         """For each class j, a bound on the Lipschitz constant of z_i - z_j."""
@@ -62,6 +61,7 @@ class Margins:
         return torch.cat([self._l1_reach(group) for group in groups])
 
     def _l1_reach(self, sizes: Tensor) -> Tensor:
+        """One backward pass bounds the rows' envelope, and each row is at most a fraction of that."""
         envelope = sizes.amax(0)
         bound = self._features.weighted_l1(envelope.reshape(self._features.output.shape))
         return bound * (sizes / envelope).nan_to_num().amax(1)

@@ -110,7 +110,7 @@ class Scale(Step):
 
 
 class Groupwise(Step):
-    """A function, such as sorting or softmax, of each group of entries along some axes, with a known norm for each p."""
+    """A function of each group of entries along some axes, such as a sort or softmax, with known norms."""
 
     def __init__(self, x: Step, axes: Sequence[int], l1: float = 1.0, l2: float = 1.0, linf: float = 1.0) -> None:
         super().__init__([x], x)
@@ -170,7 +170,7 @@ class Mixture(Step):
         return tuple(pulled.abs() for pulled in vjp(self.function, self._origin(), weights)[1])
 
     def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
-        # Schur's test, with each input weighted by its radius. Radii add in a sum, and their squares in a concatenation.
+        # Schur's test, each input weighted by its radius. Radii add in a sum, and their squares in a concatenation.
         unit = max(change.radius for change in changes)
         if not 0 < unit < math.inf:
             return Ellipsoid(unit)
@@ -187,9 +187,14 @@ class Rearrangement(Mixture):
 
 
 class Padding(Rearrangement):
-    """Padding that a convolution can take in: the norm of the two together is below the product of their norms."""
+    """Padding with copies of the input. A convolution takes it in: their joint norm is below the product of the two.
 
-    def __init__(self, x: Step, like: Tensor, function: Callable[..., Tensor], widths: Sequence[int], mode: str):
+    `widths` has, for each of the last axes, the amounts before and after.
+    """
+
+    def __init__(
+        self, x: Step, like: Tensor, function: Callable[..., Tensor], widths: tuple[tuple[int, int], ...], mode: str
+    ) -> None:
         super().__init__([x], like, function)
         self.widths, self.mode = widths, mode
 
@@ -211,11 +216,12 @@ class Layer(Step):
 
     def absorb(self, gain: Tensor) -> None:
         """Multiply each output channel by its gain."""
-        blocks = self.operator.blocks(self.weight)
-        shape = [len(blocks), -1, 1] if isinstance(self.operator, Convolution) else [-1, 1]
-        if isinstance(self.operator, Convolution) and self.operator.transposed:
-            shape = [len(blocks), 1, -1]
-        self.weight = (blocks * gain.reshape(shape + [1] * (blocks.ndim - len(shape)))).reshape(self.weight.shape)
+        blocks = self.operator.blocks(self.weight)  # (outputs, inputs), or (groups, outputs, inputs, *taps)
+        shape = [-1, 1]
+        if isinstance(self.operator, Convolution):
+            channels = [1, -1] if self.operator.transposed else shape
+            shape = [len(blocks), *channels, *[1] * len(self.operator.kernel_size)]
+        self.weight = (blocks * gain.reshape(shape)).reshape(self.weight.shape)
 
     def forward(self, *changes: Tensor) -> Tensor:
         return self.apply(changes[0], self.weight.abs())

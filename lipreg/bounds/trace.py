@@ -113,7 +113,7 @@ class Trace:
 
         needed = {self.output}
         for node in reversed(nodes.values()):
-            if node in needed and operation_name(node) not in _SHAPE_ONLY:
+            if node in needed and not _reads_shape_only(node):
                 needed.update(node.all_input_nodes)
 
         # Whatever does not depend on the input, such as a parametrized weight, is computed once.
@@ -124,14 +124,20 @@ class Trace:
                 continue
             if node.op == "get_attr":
                 known[node] = attrgetter(node.target)(program.graph_module)
-            elif operation_name(node) in _SHAPE_ONLY:
-                known[node] = _evaluate(node, lambda source: known.get(source, _blank(source)))
+            elif _reads_shape_only(node):
+                known[node] = _evaluate(node, _blank)
             elif _is_random(node) or any(source not in known for source in node.all_input_nodes):
                 self.operations.append(node)
             else:
                 known[node] = _evaluate(node, known.__getitem__)
         used = {self.output, *(source for node in self.operations for source in node.all_input_nodes)}
         self._constants = {node: value for node, value in known.items() if node in used}
+
+    @property
+    def uses_half_precision(self) -> bool:
+        """Whether any result has fewer than 32 bits, be it by the weights' type, a cast or autocast."""
+        results = tree_leaves([node.meta.get("val") for node in self.operations])
+        return any(isinstance(y, Tensor) and y.is_floating_point() and y.element_size() < 4 for y in results)
 
     def constants(self, dtype: torch.dtype) -> dict[fx.Node, Any]:
         """A copy of the weights and other fixed arguments, the floating-point ones in `dtype`."""
@@ -166,8 +172,9 @@ def _export(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
             warnings.catch_warnings(action="ignore"),  # advice on deploying the export, which is thrown away
             torch.inference_mode() if any(weight.is_inference() for weight in model.parameters()) else nullcontext(),
         ):
-            # An empty table decomposes nothing, but rewrites in-place operations, also those on views.
-            return torch.export.export(OneOutput(model), (example,), strict=False).run_decompositions({})
+            program = torch.export.export(OneOutput(model), (example,), strict=False)
+            # This keeps every other operation whole, but rewrites those that work in place, also on views.
+            return program.run_decompositions({torch.ops.aten.type_as.default: lambda x, other: x.to(other.dtype)})
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(
@@ -179,6 +186,10 @@ def _export(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
 
 def _evaluate(node: Any, value_of: Callable[[fx.Node], Any]) -> Any:
     return node.target(*fx.map_arg(node.args, value_of), **fx.map_arg(node.kwargs, value_of))
+
+
+def _reads_shape_only(node: fx.Node) -> bool:
+    return operation_name(node) in _SHAPE_ONLY and len(node.all_input_nodes) == 1
 
 
 def _blank(node: fx.Node) -> Tensor:

@@ -105,6 +105,7 @@ def test_ties_are_not_certified():
         (Lambda(lambda x: (x, x)), [0, 1], r"one \(batch, classes\) tensor"),
         (nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()), [0, 1], "without its final sigmoid"),
         (nn.Linear(3, 3).bfloat16(), [0, 1], r"model.float\(\)"),
+        (Lambda(lambda x: x.half().float()), [0, 1], "Half precision"),
         (nn.Identity(), [0, 3], "class index from 0 to 2"),
         (nn.Identity(), [0, 0.5], "class index from 0 to 2"),
         (nn.Identity(), [[1, 0, 0], [0, 1, 0]], "class index from 0 to 2"),

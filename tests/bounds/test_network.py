@@ -132,7 +132,8 @@ def test_residual_connection_adds_one():
 
 def test_overflow_gives_infinity_and_a_zero_weight_gives_zero():
     x = torch.zeros(1, 2, dtype=torch.float64)
-    assert uppers(Lambda(lambda x: F.pad((x * 1e200).relu() * 1e200 + x, (1, 1)).relu() * torch.arange(4)), x) == [math.inf] * 3
+    huge = Lambda(lambda x: F.pad((x * 1e200).relu() * 1e200 + x, (1, 1)).relu() * torch.arange(4))
+    assert uppers(huge, x) == [math.inf] * 3
     model = mlp(2, 3, 3, 2).double()
     nn.init.zeros_(model[3].weight)
     assert uppers(model, x) == [0, 0, 0]

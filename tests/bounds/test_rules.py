@@ -79,6 +79,7 @@ EXACT = {
     "alpha": lambda x: torch.add(x, x, alpha=3),
     "alpha_of_constant": lambda x: torch.sub(constant(6), x, alpha=3),
     "rsub": lambda x: torch.rsub(x, 1, alpha=4),
+    "type_as": lambda x: x.type_as(x.sin()) * constant(6).float().type_as(x),
     "divide": lambda x: -x / constant(4, 1, 1),
     "broadcast_add": lambda x: x + constant(3, 1, 1, 1),
     "broadcast_multiply": lambda x: -2 * x[:, :1] * torch.ones(4, 1, 1),
@@ -100,6 +101,7 @@ EXACT = {
     "group_sort": GroupSort(),
     "group_sort_of_four": GroupSort(4),
     "max_min": max_min,
+    "max_min_along_an_axis": lambda x: torch.stack([(pairs := x.view(2, -1)).min(0)[0], pairs.max(0)[0]]),
     "amax": lambda x: x.amax((1, -1)),
     "max": lambda x: x.max(2).values.min(),
     "max_pool": nn.MaxPool2d(2, ceil_mode=True),
@@ -127,6 +129,7 @@ SOUND = {
     "bicubic_to_size": nn.Upsample(size=(9, 4), mode="bicubic", align_corners=True),
     "softmax": nn.Softmax(1),
     "log_softmax": nn.Sequential(Lambda(lambda x: 30 * x), nn.LogSoftmax(3)),
+    "logsumexp_and_extrema": lambda x: torch.cat([x.logsumexp(1), x.amin(1), x.amax(1), x.amax(1)]),
     "logsumexp": lambda x: x.logsumexp(1),
 }
 
@@ -244,6 +247,8 @@ def test_known_l2_norms_that_simpler_formulas_miss(layer, size, norm):
         (lambda x: F.linear(x, torch.ones(6, 6), x[0, 0, 0]), "linear"),
         (lambda x: F.conv2d(x, x), "conv2d"),
         (lambda x: F.dropout(x, training=True), "dropout"),
+        (lambda x: torch.cond(x.sum() > 0, lambda x: 2 * x, lambda x: 3 * x, (x,)), "cond"),
+        (lambda x: torch.special.zeta(x.abs() + 2, 1.0), "special_zeta"),
         (lambda x: x + torch.randn_like(x), "randn_like"),
     ],
     ids=lambda case: case if isinstance(case, str) else "",

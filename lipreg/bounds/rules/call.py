@@ -22,6 +22,7 @@ class Call:
 
     Attributes:
         result: A tensor without data that has the shape of the (first) result.
+        varying: The step behind each argument that depends on the input.
         taken: The varying arguments that the rule has accounted for.
         shared: Steps that the rules of several operations of one graph have in common.
     """
@@ -29,9 +30,9 @@ class Call:
     def __init__(
         self, node: fx.Node, steps: Mapping[fx.Node, Step], constants: Mapping[fx.Node, Any], shared: dict[Any, Step]
     ) -> None:
-        self.node, self._steps, self._constants, self.shared = node, steps, constants, shared
+        self.node, self._constants, self.shared = node, constants, shared
         self.operation = operation_name(node)
-        self.varying = [source for source in node.all_input_nodes if source in steps]
+        self.varying = {source: steps[source] for source in node.all_input_nodes if source in steps}
         self.taken: set[fx.Node] = set()
         self.result = _first_result(node)
         schema = getattr(node.target, "_schema", None)
@@ -49,8 +50,7 @@ class Call:
 
     def get(self, name: str, default: Any) -> Any:
         """The value of a constant argument, or `default` where it is None or this overload lacks it."""
-        value = self[name] if name in self else None
-        return default if value is None else value
+        return default if self._arguments.get(name) is None else self[name]
 
     def finite(self, name: str) -> Any:
         """The value of a constant factor. One with NaN or infinity in it has no bound."""
@@ -65,15 +65,15 @@ class Call:
 
     def varies(self, name: str) -> bool:
         """Whether an argument depends on the network's input."""
-        return any(source in self.varying for source in self._nodes(name))
+        return any(source in self.varying for source in arguments_in(self._arguments[name]))
 
     def step(self, name: str | None = None) -> Step:
         """The step behind a varying argument, by default the first one."""
         node = self._arguments[name] if name else self.node.args[0]
-        if node not in self.varying or not _is_real(node):
+        if not isinstance(node, fx.Node) or node not in self.varying or not _is_real(node):
             raise NoBound
         self.taken.add(node)
-        return self._steps[node]
+        return self.varying[node]
 
     def operand(self, name: str | None = None) -> Step:
         """Like `step`, broadcast to the shape of the result."""
@@ -85,7 +85,7 @@ class Call:
         if not all(map(_is_real, self.varying)):
             raise NoBound
         self.taken.update(self.varying)
-        return [self._steps[source] for source in self.varying]
+        return list(self.varying.values())
 
     def function(self, transform: Callable[[Tensor], Tensor] | None = None) -> Callable[..., Any]:
         """The operation as a function of `steps()`, with `transform` applied to its constant tensors."""
@@ -95,11 +95,6 @@ class Call:
         return lambda *values: execute(
             self.node, constants | dict(zip(self.varying, values, strict=True)), torch.float64
         )
-
-    def _nodes(self, name: str) -> list[fx.Node]:
-        nodes: list[fx.Node] = []
-        fx.map_arg(self._arguments[name], nodes.append)
-        return nodes
 
 
 Rule = Callable[[Call], Step]
@@ -127,13 +122,21 @@ def translate(call: Call) -> Step:
             raise NoBound
     except NoBound:
         like = call.result if _is_real(call.node) else torch.empty(0)
-        step = Unsupported([call._steps[source] for source in call.varying], like)
+        step = Unsupported(list(call.varying.values()), like)
+    # A rule may return one of its arguments, which keeps its name, or a chain of several new steps.
     unnamed = [step]
     while unnamed:
         if not (new := unnamed.pop()).operation:
             new.name, new.operation = module_name(call.node), _label(call.node)
             unnamed.extend(new.inputs)
     return step
+
+
+def arguments_in(arguments: Any) -> list[fx.Node]:
+    """The nodes in nested lists of arguments, each as often as it occurs."""
+    nodes: list[fx.Node] = []
+    fx.map_arg(arguments, nodes.append)
+    return nodes
 
 
 def _label(node: Any) -> str:

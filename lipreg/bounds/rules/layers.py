@@ -1,12 +1,13 @@
 """Dense layers, convolutions and BatchNorm. Their norms come from `lipreg.norms`."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from lipreg.bounds.rules.call import Call, NoBound, rule
+from lipreg.bounds.rules.call import Call, NoBound, arguments_in, rule
 from lipreg.bounds.steps import Layer, Mixture, Padding, Scale, Step
 from lipreg.norms import Convolution, Dense, batch_norm_gain
 
@@ -21,14 +22,17 @@ def dense_with_bias_first(call: Call) -> Step:
     return _dense(call, call.step("mat1"), call["alpha"] * call.finite("mat2").T)
 
 
-@rule("matmul", "mm", "bmm", "mv", "dot", "einsum")
+@rule("matmul", "mm")
+def matrix_product(call: Call) -> Step:
+    right = "other" if "other" in call else "mat2"
+    if call.varies(right) or call[right].ndim != 2:
+        return product_with_constants(call)
+    return _dense(call, call.step(), call.finite(right).T)
+
+
+@rule("bmm", "mv", "dot", "einsum")
 def product_with_constants(call: Call) -> Step:
-    first, second, *others = call.node.args
-    if call.operation in ("matmul", "mm") and not call.varies(name := "other" if "other" in call else "mat2"):
-        if call[name].ndim == 2:
-            return _dense(call, call.step(), call.finite(name).T)
-    operands = second if call.operation == "einsum" else (first, second)
-    if sum(operand in call.varying for operand in operands) > 1:  # type: ignore[union-attr]
+    if sum(operand in call.varying for operand in arguments_in(call.node.args)) > 1:
         raise NoBound
     return Mixture(call.steps(), call.result, call.function(torch.abs))
 
@@ -43,17 +47,15 @@ def _dense(call: Call, x: Step, weight: Tensor) -> Step:
 def convolution(call: Call) -> Step:
     x, weight, transposed = call.step(), call.finite("weight"), "transpose" in call.operation
     kernel, axes = tuple(weight.shape[2:]), weight.ndim - 2
-    settings = {
-        name: call[name] for name in ("stride", "padding", "output_padding", "dilation", "groups") if name in call
-    }
+    names = ("stride", "padding", "output_padding", "dilation", "groups")
+    convolve = partial(getattr(torch, call.operation), **{name: call[name] for name in names if name in call})
     padding, mode = _zero_padding(call, kernel), "zeros"
 
     # A layer's `padding_mode` reaches the graph as a padding, followed by a convolution without any.
     pad: Callable[[Tensor], Tensor] = torch.clone
-    if isinstance(x, Padding) and x.mode != "constant" and len(x.widths) == 2 * axes and min(x.widths) >= 0:
-        if not transposed and not any(map(any, padding)):
-            padding = tuple(zip(x.widths[::2], x.widths[1::2], strict=True))[::-1]
-            x, pad, mode = x.inputs[0], x.function, x.mode
+    if isinstance(x, Padding) and len(x.widths) == axes and not transposed and not any(map(any, padding)):
+        pad, padding, mode = x.function, x.widths, x.mode
+        x = x.inputs[0]
 
     operator = Convolution(
         kernel_size=kernel,
@@ -65,8 +67,7 @@ def convolution(call: Call) -> Step:
         transposed=transposed,
         output_padding=call.per_axis("output_padding", axes) if transposed else (),
     ).at(x.shape)
-    convolve = getattr(torch, call.operation)
-    return Layer(x, call.result, operator, weight, lambda dx, w: convolve(pad(dx), w, **settings), axis=-axes - 1)
+    return Layer(x, call.result, operator, weight, lambda dx, w: convolve(pad(dx), w), axis=-axes - 1)
 
 
 def _zero_padding(call: Call, kernel: tuple[int, ...]) -> tuple[tuple[int, int], ...]:

@@ -16,7 +16,7 @@ from lipreg.bounds.steps import Mixture, Padding, Rearrangement, Step
     *("cat", "concat", "concatenate", "stack", "hstack", "vstack", "expand", "repeat", "repeat_interleave", "tile"),
     *("index", "index_select", "gather", "where", "masked_fill", "index_put", "copy", "fill"),
     *("slice_scatter", "select_scatter", "diagonal_scatter", "constant_pad_nd"),
-    *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
+    *("fliplr", "flipud", "dstack", "column_stack", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
     *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
 )
 def rearrange(call: Call) -> Step:
@@ -30,7 +30,11 @@ def rearrange(call: Call) -> Step:
 
 @rule("pad")
 def pad(call: Call) -> Step:
-    return Padding(call.step(), call.result, call.function(), call["pad"], call["mode"])
+    widths = call["pad"]
+    if call["mode"] == "constant" or min(widths) < 0:
+        return rearrange(call)
+    pairs = tuple(zip(widths[::2], widths[1::2], strict=True))[::-1]
+    return Padding(call.step(), call.result, call.function(), pairs, call["mode"])
 
 
 @rule("getitem")
@@ -55,9 +59,9 @@ def average(call: Call) -> Step:
 @rule("upsample_bicubic2d")
 def bicubic(call: Call) -> Step:
     """Some of its coefficients are negative, so each axis's matrix is read off, by resizing an identity matrix."""
-    x, factors = call.step(), call.get("scale_factors", None)
-    if "scale_factors" not in call:
+    if "scale_factors" not in call:  # an overload that `interpolate` does not use
         raise NoBound
+    x, factors = call.step(), call["scale_factors"]
 
     def matrix(axis: int) -> Tensor:
         target: Any = {"scale_factor": (factors[axis], 1)} if factors else {"size": (call.result.shape[axis], 1)}

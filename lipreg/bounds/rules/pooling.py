@@ -49,27 +49,26 @@ def sort(call: Call) -> Step:
 
 @rule("max", "min", "maximum", "minimum", "amax", "amin", "logsumexp")
 def extremum(call: Call) -> Step:
-    """Changes no more than one entry of the sorted group does."""
+    """One end of the sorted group. Both ends share the sort, so that a hand-written MaxMin counts as a permutation.
+
+    A log-sum-exp changes by no more than the group's largest change, as a maximum does.
+    """
+    x: Step
     if "other" in call:
-        return _extremum_of_two(call)
-    x, shape, dims = call.step(), call.result.shape, call.get("dim", [])
-    axes = [axis % (len(x.shape) or 1) for axis in ([dims] if isinstance(dims, int) else dims or range(len(x.shape)))]
-    first = tuple(0 if axis in axes else slice(None) for axis in range(len(x.shape)))
-    return Rearrangement([Groupwise(x, axes)], call.result, lambda dx: dx[first].reshape(shape))
-
-
-def _extremum_of_two(call: Call) -> Step:
-    """The minimum and the maximum of the same two tensors share one sort, so that MaxMin counts as a permutation."""
-    varying = [name for name in ("self", "other") if call.varies(name)]
-    operands = [call.operand(name) for name in varying]
-    if len(operands) == 1:
-        return Activation(operands[0], 0, 1)
-    key = frozenset(operands)
-    if key not in call.shared:
-        both = torch.empty(2, *call.result.shape, device=call.result.device)
-        call.shared[key] = Groupwise(Rearrangement(operands, both, lambda *pair: torch.stack(pair)), [0])
-    position = int(call.operation.startswith("max"))
-    return Rearrangement([call.shared[key]], call.result, lambda pair: pair[position])
+        operands = [call.operand(name) for name in ("self", "other") if call.varies(name)]
+        if len(operands) == 1:
+            return Activation(operands[0], 0, 1)
+        both = call.result.expand(2, *call.result.shape)
+        x, axes = Rearrangement(operands, both, lambda *pair: torch.stack(pair)), [0]
+        key: object = frozenset(operands)
+    else:
+        x, dims = call.step(), call.get("dim", [])
+        axes = [dims] if isinstance(dims, int) else list(dims or range(len(x.shape)))
+        key = (x, *axes)
+    ordered = Groupwise(x, axes) if call.operation == "logsumexp" else call.shared.setdefault(key, Groupwise(x, axes))
+    end, shape = -1 if "max" in call.operation else 0, call.result.shape
+    index = tuple(end if axis in axes or axis - len(x.shape) in axes else slice(None) for axis in range(len(x.shape)))
+    return Rearrangement([ordered], call.result, lambda dx: dx[index].reshape(shape))
 
 
 @rule("softmax", "_softmax")
