@@ -3,8 +3,9 @@
 import csv
 import gzip
 import io
+from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import pandas as pd
@@ -34,7 +35,7 @@ def read_csv(path: Path, known_column: str | None, columns: Columns) -> tuple[pd
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
-            head = file.read(_HEAD)
+            head = file.read(_HEAD) + file.readline(16 * _HEAD)
             delimiter, skipped, names = _find_header(head, known_column)
             cells_per_character = len(names) * (head.count("\n") + 1) / len(head)
             _require_memory(path, 1 + 8 * min(1, cells_per_character))
@@ -70,16 +71,14 @@ def read_csv(path: Path, known_column: str | None, columns: Columns) -> tuple[pd
 
 def _find_header(head: str, known_column: str | None) -> tuple[str, int, list[str]]:
     """Return the delimiter, the number of rows up to and with the header, and the header's cells."""
-    rows = [
-        (delimiter, number, [cell.strip() for cell in row])
-        for delimiter in _DELIMITERS
-        for number, row in zip(
-            range(1, _HEADER_ROWS),
-            csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True),
-            strict=False,
-        )
-    ]
-    rows.sort(key=lambda row: (-sum(map(bool, row[2])), row[1]))  # a title has fewer cells than the header
+    rows = []
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
+        with suppress(csv.Error):  # under the wrong delimiter, a long line is one overlong cell
+            for number, cells in enumerate(islice(reader, _HEADER_ROWS), 1):
+                rows.append((delimiter, number, [cell.strip() for cell in cells]))
+    # A title fills fewer cells than the header. The first cell does not count: above row numbers it is empty.
+    rows.sort(key=lambda row: (-sum(map(bool, row[2][1:])), row[1]))
     for row in rows:
         if known_column in row[2] and sum(map(bool, row[2])) > 1:
             return row

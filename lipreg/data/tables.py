@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from lipreg.data.numbers import MISSING
 from lipreg.data.table_files import read_csv, read_parquet, unknown_column
 from lipreg.data.targets import FEW_VALUES
 
-Table = str | os.PathLike | pd.DataFrame
+Table: TypeAlias = str | os.PathLike | pd.DataFrame
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 
 

@@ -45,6 +45,16 @@ class TrainingOptions(TypedDict, total=False):
     jacobian_projections: int
 
 
+class _RunningMean:
+    """A sum on the model's device, cheaper than a metric's update."""
+
+    total: Tensor | float = 0.0
+    count = 0
+
+    def add(self, value: Tensor) -> None:
+        self.total, self.count = self.total + value.detach().float(), self.count + 1
+
+
 class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
     """Train ``network`` on ``(x, y)`` batches.
 
@@ -64,12 +74,13 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
         super().__init__()
         _check(options)
         self.save_hyperparameters(ignore="network")
-        for hyperparameters in (self.hparams, self._hparams_initial):
+        for hyperparameters in (self.hparams, vars(self)["_hparams_initial"]):
             hyperparameters.update({name: _plain(value) for name, value in hyperparameters.items()})
         for name, value in options.items():
             setattr(self, name, _plain(value))
         self.network = network
-        self._train_losses: list[Tensor] = []
+        self._train_loss = _RunningMean()
+        self._random_state: dict[str, Tensor] = {}
         self._metrics: dict[str, Metric] = {}  # made anew for each pass, so never part of the module tree
 
     @override
@@ -92,19 +103,39 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, list(self.milestones), self.gamma)]
 
     @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Keep the random state, which Lightning does not, so that a resumed run drops the same units."""
+        super().on_save_checkpoint(checkpoint)
+        if "optimizer_states" in checkpoint:
+            checkpoint["random_state"] = {self.device.type: self._random().get_rng_state()}
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        resumes = self._trainer is not None and self._trainer.state.fn == "fit"
+        self._random_state = checkpoint.get("random_state", {}) if resumes else {}
+
+    @override
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._train_loss = _RunningMean()
+        if self.device.type in self._random_state:
+            self._random().set_rng_state(self._random_state.pop(self.device.type).cpu())
+
+    @override
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         x, y = batch
         output, penalty = self.penalized_forward(x)
         loss = self.objective.loss(output, y)
-        self._train_losses.append(loss.detach())
+        self._train_loss.add(loss)
         return loss + penalty
 
     @override
     def on_train_epoch_end(self) -> None:
         super().on_train_epoch_end()
-        if self._train_losses:
-            self.log("train/loss", torch.stack(self._train_losses).float().mean(), prog_bar=True, sync_dist=True)
-            self._train_losses.clear()
+        if self._train_loss.count:
+            self.log("train/loss", self._train_loss.total / self._train_loss.count, prog_bar=True, sync_dist=True)
+            self._train_loss = _RunningMean()
 
     @override
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
@@ -127,6 +158,9 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
     @override
     def predict_step(self, batch: Tensor | Sequence[Tensor]) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0])
+
+    def _random(self) -> Any:
+        return torch.random if self.device.type == "cpu" else torch.get_device_module(self.device)
 
     def _score(self, batch: Sequence[Tensor], batch_idx: int) -> None:
         x, y = batch

@@ -71,7 +71,7 @@ def test_lightning_shards_the_rows_anew_each_epoch():
 def test_a_resumed_run_is_bit_identical(when):
     def fit(resume=None):
         torch.manual_seed(0)
-        model = MLP((3, 6, 6), 2, (8,), batch_norm=True, milestones=(2,))
+        model = MLP((3, 6, 6), 2, (8,), dropout=0.3, batch_norm=True, milestones=(2,))
         saver = ModelCheckpoint("resumed" if resume else "saved", save_top_k=-1, **when)
         L.Trainer(max_epochs=3, callbacks=[saver], **QUIET).fit(model, images(), ckpt_path=resume, weights_only=True)
         return model.state_dict()

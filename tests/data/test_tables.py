@@ -108,6 +108,13 @@ def test_the_decimal_mark_can_be_given(decimal, expected):
     assert examples.x["x"].tolist() == expected
 
 
+def test_the_header_is_found_above_labels_of_its_own_name_and_on_very_long_lines():
+    with pytest.warns(UserWarning, match="without a name"):
+        assert read_table(csv(",x,spam\n0,1,ham\n1,2,spam\n"), Columns("spam")).y.tolist() == ["ham", "spam"]
+    names = [f"{'x' * 1000}{i}" for i in range(150)]
+    assert list(read_table(csv(",".join(names) + ",y\n" + "1," * 150 + "a\n"), Columns("y")).x) == names
+
+
 def test_dates_count_days_and_declared_categories_stay_text():
     table = read_table(csv("day,zip,y\n1970-01-02,007,1\n1970-02-01T12:00,7,2\n"), Columns("y", categorical=("zip",))).x
     assert (table["day"].tolist(), table["zip"].tolist()) == ([1, 31.5], ["007", "7"])
