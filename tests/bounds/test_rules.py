@@ -245,6 +245,7 @@ def test_known_l2_norms_that_simpler_formulas_miss(layer, size, norm):
         (lambda x: x * x.max().item(), "item"),
         (lambda x: x.clamp(min=x.mean()), "clamp"),
         (lambda x: F.linear(x, torch.ones(6, 6), x[0, 0, 0]), "linear"),
+        (lambda x: torch.addmm(y := x[0, 0], y, torch.eye(6)), "addmm"),
         (lambda x: F.conv2d(x, x), "conv2d"),
         (lambda x: F.dropout(x, training=True), "dropout"),
         (lambda x: torch.cond(x.sum() > 0, lambda x: 2 * x, lambda x: 3 * x, (x,)), "cond"),

@@ -23,7 +23,7 @@ class Call:
     Attributes:
         result: A tensor without data that has the shape of the (first) result.
         varying: The step behind each argument that depends on the input.
-        taken: The varying arguments that the rule has accounted for.
+        untaken: The names of the varying arguments that the rule has not accounted for.
         shared: Steps that the rules of several operations of one graph have in common.
     """
 
@@ -33,11 +33,11 @@ class Call:
         self.node, self._constants, self.shared = node, constants, shared
         self.operation = operation_name(node)
         self.varying = {source: steps[source] for source in node.all_input_nodes if source in steps}
-        self.taken: set[fx.Node] = set()
         self.result = _first_result(node)
         schema = getattr(node.target, "_schema", None)
-        defaults = {argument.name: argument.default_value for argument in schema.arguments} if schema else {}
+        defaults = {each.name: each.default_value for each in schema.arguments} if schema else {"self": None}
         self._arguments = {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+        self.untaken = set(filter(self.varies, self._arguments))
 
     def __getitem__(self, name: str) -> Any:
         """The value of a constant argument."""
@@ -69,10 +69,11 @@ class Call:
 
     def step(self, name: str | None = None) -> Step:
         """The step behind a varying argument, by default the first one."""
-        node = self._arguments[name] if name else self.node.args[0]
+        name = name or next(iter(self._arguments))
+        node = self._arguments[name]
         if not isinstance(node, fx.Node) or node not in self.varying or not _is_real(node):
             raise NoBound
-        self.taken.add(node)
+        self.untaken.discard(name)
         return self.varying[node]
 
     def operand(self, name: str | None = None) -> Step:
@@ -84,7 +85,7 @@ class Call:
         """The steps behind all varying arguments."""
         if not all(map(_is_real, self.varying)):
             raise NoBound
-        self.taken.update(self.varying)
+        self.untaken.clear()
         return list(self.varying.values())
 
     def function(self, transform: Callable[[Tensor], Tensor] | None = None) -> Callable[..., Any]:
@@ -118,7 +119,7 @@ def translate(call: Call) -> Step:
         if not (is_builtin and call.operation in RULES and _is_real(call.node)):
             raise NoBound
         step = RULES[call.operation](call)
-        if call.taken != set(call.varying):
+        if call.untaken:
             raise NoBound
     except NoBound:
         like = call.result if _is_real(call.node) else torch.empty(0)

@@ -11,18 +11,14 @@ from lipreg.bounds.steps import Activation, Groupwise, MaxPool, Rearrangement, S
 
 
 @rule(
-    *(
-        f"{kind}max_pool{n}d{suffix}"
-        for kind in ("", "adaptive_")
-        for n in (1, 2, 3)
-        for suffix in ("", "_with_indices")
-    )
+    *("max_pool1d", "max_pool2d", "max_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d"),
+    *("max_pool1d_with_indices", "max_pool2d_with_indices", "max_pool3d_with_indices"),
 )
 def max_pool(call: Call) -> Step:
     x, function = call.step(), call.function()
     axes = int(call.operation.removesuffix("_with_indices")[-2])
     windows = {axis: _windows(call, axis, axes) for axis in range(-axes, 0)}
-    has_indices = call.operation.startswith("adaptive") or call.operation.endswith("indices")
+    has_indices = not isinstance(call.node.meta["val"], Tensor)
     return MaxPool(x, call.result, (lambda dx: function(dx)[0]) if has_indices else function, windows)
 
 
