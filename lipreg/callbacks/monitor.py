@@ -60,7 +60,7 @@ class ComplexityMonitor(Callback):
         self._first_batch: list[Any] = []  # stands in for the sample where the data has no index
         self._sample: list[Pair] | None = None if self.samples else []  # None until drawn
         self._latest: Complexity | None = None
-        self._stale = True
+        self._stale = True  # whether training has moved on since then
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

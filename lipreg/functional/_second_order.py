@@ -85,7 +85,7 @@ class _Convolution(_Rule):
 
 
 class _BatchNorm(_Rule):
-    """Autograd's formula makes some forty passes over the activations, and this one eight.
+    """Autograd's formula makes dozens of passes over the activations, and this one a few.
 
     Per channel, with r = 1 / deviation and n = r (x - mean), the layer's backward pass is the symmetric
     map B(g) = gamma r (g - mean(g) - n mean(g n)). So the derivatives of <t, B(g)> are B(t) for g,

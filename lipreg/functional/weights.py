@@ -13,6 +13,7 @@ from torch.linalg import vector_norm
 from lipreg.functional.penalties import l2_penalty
 from lipreg.norms import (
     Convolution,
+    Dense,
     Estimate,
     Gain,
     Layer,
@@ -111,15 +112,18 @@ def _row(operator: Operator, weight: Tensor, l2: Tensor) -> Tensor:
 
 def _l2_norms(layers: list[tuple[Operator, Tensor]]) -> list[Tensor]:
     """Each estimate starts afresh, so a value depends on the weights alone and not on what was measured before."""
-    norms, groups = {}, defaultdict(list)
+    norms = {}
+    groups: dict[object, list[tuple[int, VectorOperator, Tensor]]] = defaultdict(list)
     for index, (operator, weight) in enumerate(layers):
-        if isinstance(operator, Convolution) and operator.size:
-            operator = operator.capped()
-        if isinstance(operator, VectorOperator) and not (isinstance(operator, Convolution) and operator.size is None):
-            groups[weight.device, weight.dtype].append((index, Estimate.start(operator, weight), weight))
-        else:
-            norms[index] = operator.norm(weight, 2)
+        match operator:
+            case Convolution(size=tuple()):
+                groups[weight.device, weight.dtype].append((index, operator.capped(), weight))
+            case Dense():
+                groups[weight.device, weight.dtype].append((index, operator, weight))
+            case _:
+                norms[index] = operator.norm(weight, 2)
     for group in groups.values():
-        indices, estimates, weights = zip(*group, strict=True)
+        indices, operators, weights = zip(*group, strict=True)
+        estimates = list(map(Estimate.start, operators, weights))
         norms.update(zip(indices, refine(estimates, weights, _LANCZOS_STEPS), strict=True))
     return [norms[index] for index in range(len(layers))]

@@ -270,7 +270,14 @@ def test_two_ranks_log_what_one_process_would(sharded):
     def train(*callbacks):
         model = Distributed(nn.BatchNorm1d(3))
         strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if sharded else "ddp"
-        runner = trainer(*callbacks, devices=2, strategy=strategy)
+        runner = trainer(
+            *callbacks,
+            LipschitzProjection(0.5, 2),
+            devices=2,
+            strategy=strategy,
+            max_epochs=3,
+            check_val_every_n_epoch=2,
+        )
         runner.fit(model, loader(4), loader())
         values = {tag: value.item() for tag, value in runner.callback_metrics.items() if "loss" not in tag}
         return values, gathered(model.state_dict())
