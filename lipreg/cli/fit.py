@@ -3,8 +3,10 @@
 import shlex
 import warnings
 from functools import partial
+from pickle import UnpicklingError
 from typing import Any
 
+import torch
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from typing_extensions import override
@@ -30,7 +32,9 @@ def run(arguments: list[str]) -> int:
             parser_class=_Parser,
             parser_kwargs={"prog": "lipreg fit", "exit_on_error": False},
         )
-        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config["ckpt_path"], weights_only=True)
+        if checkpoint := cli.config["ckpt_path"]:
+            _check_checkpoint(checkpoint, cli.model)
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, weights_only=True)
     except MisconfigurationException as error:
         raise ValueError(error) from error
     if len(cli.datamodule.test):
@@ -38,6 +42,13 @@ def run(arguments: list[str]) -> int:
     if cli.trainer.is_global_zero and cli.trainer.logger:
         print(f"Dashboard:  tensorboard --logdir {shlex.quote(str(cli.trainer.log_dir))}")
     return 0
+
+
+def _check_checkpoint(path: str, model: Architecture) -> None:
+    try:
+        model.load_state_dict(torch.load(path, "cpu", weights_only=True)["state_dict"])
+    except (UnpicklingError, EOFError, LookupError, RuntimeError) as error:
+        raise ValueError(f"{path} is not a checkpoint of this {type(model).__name__}") from error
 
 
 class _CLI(LightningCLI):

@@ -5,19 +5,18 @@ from concurrent.futures import as_completed
 from contextlib import contextmanager
 from functools import partial
 
-from lipreg.study.folder import Record
-from lipreg.study.training import Executor, Job, Protocol, failure, train
+from lipreg.study.training import Executor, Job, Outcomes, Protocol, failure, train
 
 
 @contextmanager
 def connect(address: str, protocol: Protocol) -> Iterator[Executor]:
     """Join the running cluster at ``address``, unless this process has joined one already."""
+    if address in ("", "local"):  # Ray would start a cluster that listens on every interface
+        raise ValueError("ray must be the address of a running cluster, or 'auto'; on one machine, use workers")
     try:
         import ray
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError("a study on a cluster needs Ray: install lipreg with its extra [ray]") from error
-    if address in ("", "local"):  # Ray would start a cluster that listens on every interface
-        raise ValueError("ray must be the address of a running cluster, or 'auto'; on one machine, use workers")
 
     is_ours = not ray.is_initialized()
     if is_ours:
@@ -30,7 +29,7 @@ def connect(address: str, protocol: Protocol) -> Iterator[Executor]:
             ray.shutdown()
 
 
-def _run(submit: partial, jobs: Sequence[Job]) -> Iterator[tuple[Job, Record]]:
+def _run(submit: partial, jobs: Sequence[Job]) -> Outcomes:
     from ray.exceptions import RayError
 
     references = [submit(job) for job in jobs]

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
@@ -14,15 +14,18 @@ from multiprocessing.sharedctypes import Synchronized
 import joblib
 import torch
 
+from lipreg.data.memory import total_memory
 from lipreg.study.folder import Record
-from lipreg.study.training import Job, Protocol, failure, train
+from lipreg.study.training import Job, Outcomes, Protocol, failure, train
+
+WORKER_BYTES, BYTES_PER_VALUE = 2**30, 16
 
 _worker: tuple[Protocol, int]  # in a worker process: what its jobs share, and its number
 
 
-def run_locally(protocol: Protocol, jobs: Sequence[Job], workers: int | None) -> Iterator[tuple[Job, Record]]:
-    """Yield each job with its record as it ends. By default there is a worker for each GPU, or else each core."""
-    workers = workers or torch.cuda.device_count() or max(1, joblib.cpu_count() // protocol.threads)
+def run_locally(protocol: Protocol, jobs: Sequence[Job], workers: int | None) -> Outcomes:
+    """Yield each job with its record as it ends."""
+    workers = workers or _default_workers(protocol)
     if workers == 1:
         yield from ((job, train(protocol, job)) for job in jobs)
         return
@@ -40,7 +43,15 @@ def run_locally(protocol: Protocol, jobs: Sequence[Job], workers: int | None) ->
         alone = not alone
 
 
-def _run_in_pool(protocol: Protocol, jobs: Sequence[Job], workers: int) -> Iterator[tuple[Job, Record]]:
+def _default_workers(protocol: Protocol) -> int:
+    """One for each GPU, or else each core, but no more than the memory holds: each makes its own copies of the data."""
+    data = protocol.data.variant(noise=0.0, seed=0)
+    needed = WORKER_BYTES + BYTES_PER_VALUE * sum(split.x.numel() for split in (data.train, data.val, data.test))
+    processors = torch.cuda.device_count() or joblib.cpu_count() // protocol.threads
+    return max(1, int(min(processors, total_memory() / needed)))
+
+
+def _run_in_pool(protocol: Protocol, jobs: Sequence[Job], workers: int) -> Outcomes:
     # A fork shares the data and the imports, as a DataLoader's does. CUDA and OpenMP's threads do not survive one.
     can_fork = sys.platform == "linux" and protocol.threads == 1 and not torch.cuda.device_count()
     context = multiprocessing.get_context("fork" if can_fork else "spawn")

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from lipreg.callbacks.projection import LipschitzProjection
 from lipreg.callbacks.spectral_normalization import SpectralNormalization
 from lipreg.norms import Order, as_order
@@ -95,7 +97,7 @@ def batch_norm() -> Method:
 
 def vary(name: str, argument: str, *values: Any) -> Method:
     """Any argument of the model, at each of these values."""
-    return Method(name, tuple(_candidate(value, model_args={argument: value}) for value in values))
+    return Method(name, tuple(_candidate(value, model_args={argument: value}) for value in map(_plain, values)))
 
 
 def dropout(*rates: Any) -> Method:
@@ -129,7 +131,7 @@ def projection(
     key, values = ("fraction", fractions) if bounds is None else ("bound", bounds)
     shared = {"kind": "projection", "p": "inf" if p == math.inf else int(p), **options}
     candidates = []
-    for value in values:
+    for value in map(_plain, values):
         LipschitzProjection(value, p, **options)  # refuses bad arguments now, not in every run
         candidates.append(_candidate(value, "x" if bounds is None else "", constraint={**shared, key: value}))
     return Method(f"Projection {NORMS[p]}", tuple(candidates))
@@ -138,7 +140,7 @@ def projection(
 def spectral_normalization(*scales: float, **options: Any) -> Method:
     """`SpectralNormalization` at each of these scales (1 if none is given), with ``options`` such as ``conv``."""
     candidates = []
-    for scale in scales or (1.0,):
+    for scale in map(_plain, scales or (1.0,)):
         SpectralNormalization(scale=scale, **options)  # refuses bad arguments now, not in every run
         candidates.append(_candidate(scale, constraint={"kind": "spectral_normalization", "scale": scale, **options}))
     return Method("Spectral norm", tuple(candidates))
@@ -159,6 +161,10 @@ def default_methods(bounds: Sequence[float] | None = None) -> dict[str, Method]:
         "spectral-norm": spectral_normalization(1.0, 2.0),
         **{f"projection-l{p}": projection(p, bounds=bounds) for p in (1, 2, "inf")},
     }
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _candidate(value: Any, unit: str = "", **settings: Any) -> Candidate:

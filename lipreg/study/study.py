@@ -4,8 +4,9 @@ import hashlib
 import inspect
 import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from numbers import Integral, Real
@@ -24,7 +25,7 @@ from lipreg.study.events import slug, write_events
 from lipreg.study.folder import Folder
 from lipreg.study.local import run_locally
 from lipreg.study.methods import Method, default_methods, early_stopping, unregularized
-from lipreg.study.plan import Trial, digest, trials, waves
+from lipreg.study.plan import Run, Trial, digest, trials, waves
 from lipreg.study.results import Results
 from lipreg.study.training import Executor, Job, Protocol
 
@@ -68,7 +69,7 @@ class Study:
 
     def __post_init__(self) -> None:
         for name in ("seeds", "epochs", "threads"):
-            _require_count(name, getattr(self, name))
+            setattr(self, name, _as_count(name, getattr(self, name)))
         levels = [self.noise] if isinstance(self.noise, Real) else list(self.noise)
         if not levels or not all(isinstance(level, Real) and 0 <= float(level) < math.inf for level in levels):
             raise ValueError(f"noise must be one or more finite numbers, zero or more, got {self.noise!r}")
@@ -110,8 +111,7 @@ class Study:
         Raises:
             FileExistsError: The folder holds anything but this same study on this same data.
         """
-        if workers is not None:
-            _require_count("workers", workers)
+        workers = None if workers is None else _as_count("workers", workers)
         protocol = self._protocol()
         manifest = self._manifest(protocol)
         planned = list(trials(self.methods, self.noise, self.seeds))
@@ -174,22 +174,26 @@ class Study:
 def _complete(folder: Folder, planned: Sequence[Trial], executor: Executor, progress: bool) -> None:
     """Give each run that has no outcome yet to the executor, and store each record as it comes."""
     records = {name: record for name, record in folder.records().items() if record["status"] != "failed"}
-    stopped_early = {trial.run.name for trial in planned if trial.candidate.early_stopping}
+    served = defaultdict(list)
+    for trial in planned:
+        served[trial.run.name].append(trial)
+
+    def job(run: Run) -> Job:
+        keep_best = any(trial.candidate.early_stopping for trial in served[run.name])
+        return Job(run, keep_best, records[run.reference.name].get("last") if run.reference else None)
+
     stages = waves(planned)
     with tqdm(total=sum(map(len, stages)), initial=len(records), unit="run", smoothing=0, disable=not progress) as bar:
         for runs in stages:
-            jobs = [
-                Job(run, run.name in stopped_early, run.reference and records[run.reference.name].get("last"))
-                for run in runs
-                if run.name not in records
-            ]
-            for job, record in executor(jobs):
-                write_events(folder.path, [trial for trial in planned if trial.run.name == job.run.name], record)
-                folder.save(job.run.name, record)
-                records[job.run.name] = record
-                bar.update()
+            with closing(executor([job(run) for run in runs if run.name not in records])) as outcomes:
+                for (run, *_), record in outcomes:
+                    write_events(folder.path, served[run.name], record)
+                    folder.save(run.name, record)
+                    records[run.name] = record
+                    bar.update()
 
 
-def _require_count(name: str, value: object) -> None:
+def _as_count(name: str, value: object) -> int:
     if not (isinstance(value, Integral) and int(value) >= 1):
         raise ValueError(f"{name} must be a whole number, 1 or more, got {value!r}")
+    return int(value)

@@ -2,17 +2,20 @@
 
 import logging
 import math
+import os
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.seed import isolate_rng
 from typing_extensions import override
 
@@ -47,6 +50,7 @@ class Protocol:
         defaults: dict[str, Any] = {
             "accelerator": "cuda" if gpus else "cpu",
             "devices": [worker % gpus] if gpus else 1,
+            "plugins": [LightningEnvironment()],  # a run is one process, also inside a SLURM or MPI job
             "num_sanity_val_steps": 0,
             "enable_checkpointing": False,
             "enable_model_summary": False,
@@ -73,7 +77,8 @@ class Job(NamedTuple):
     reference: Mapping[str, Any] | None
 
 
-Executor = Callable[[Sequence[Job]], Iterator[tuple[Job, Record]]]
+Outcomes = Generator[tuple[Job, Record], None, None]
+Executor = Callable[[Sequence[Job]], Outcomes]
 
 
 def failure(error: str, status: str = "failed") -> Record:
@@ -177,7 +182,7 @@ class _Watch(Callback):
         if not math.isfinite(scores["loss"]):
             raise FloatingPointError(f"the validation loss is {scores['loss']} in epoch {epoch}")
         rank = scores["r2" if "r2" in scores else "accuracy"], -scores["loss"]
-        if self.keep_best and rank > self.best_rank:
+        if self.keep_best and (rank > self.best_rank or not self.best_weights):
             self.best_rank, self.best_epoch = rank, epoch
             self.best_weights = {name: value.to("cpu", copy=True) for name, value in pl_module.state_dict().items()}
 
@@ -186,10 +191,16 @@ class _Watch(Callback):
 def _isolated(threads: int) -> Iterator[None]:
     """Hide the messages that each run would repeat, and leave the caller's threads and random state as they were."""
     threads_before, disabled_before = torch.get_num_threads(), logging.root.manager.disable
+    # Lightning asks for this check, with which a CUDA build of torch that has no driver looks for one at every step.
+    environment = {} if torch.cuda.device_count() else {"PYTORCH_NVML_BASED_CUDA_CHECK": "0"}
     torch.set_num_threads(threads)
     logging.disable(logging.WARNING)
     try:
-        with isolate_rng(include_cuda=False), warnings.catch_warnings(action="ignore"):
+        with (
+            isolate_rng(include_cuda=False),
+            warnings.catch_warnings(action="ignore"),
+            patch.dict(os.environ, environment),
+        ):
             yield
     finally:
         logging.disable(disabled_before)

@@ -63,7 +63,7 @@ def plates(results: Results) -> Iterator[Plate]:
         caption = "After Gouk et al.'s Figure 1. A bound such as 0.5x is a share of each layer's unconstrained norm."
         yield Plate("strengths", "Performance against strength", caption, figure)
     caption = "After Gouk et al.'s Figure {}: means over seeds, at the chosen strengths."
-    yield Plate("norms", "Operator norm of each layer", caption.format(2), norms(results))
+    yield Plate("norms", "Operator norm of each dense and convolution layer", caption.format(2), norms(results))
     yield Plate("curves", "Learning curves", caption.format(3), curves(results))
 
 
@@ -139,14 +139,17 @@ def strengths(results: Results) -> Figure | None:
 
 
 def norms(results: Results) -> Figure:
-    """Each layer's three operator norms."""
+    """The three operator norms of each layer but BatchNorm, so that networks with and without it line up."""
     styles, levels = _styles(results), _extreme_levels(results)
     figure, axes = _grid(len(levels), 3)
     for row, noise in zip(axes, levels, strict=True):
         chosen = _chosen(results, noise)
         for axis, (norm, symbol) in zip(row, NORMS.items(), strict=True):
             means = {
-                method: pd.DataFrame(snapshot(*trial)["norms"][norm] for trial in trials).mean()
+                method: pd.DataFrame(
+                    pd.Series(snapshot(trial, record)["norms"][norm]).drop(record["batch_norms"])
+                    for trial, record in trials
+                ).mean()
                 for method, trials in chosen.items()
             }
             for method, mean in means.items():

@@ -1,0 +1,122 @@
+"""These read ``format_1``, a folder as the first release wrote it. A new format adds a folder, and edits none."""
+
+import csv
+import json
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
+
+from lipreg.study import Results, dropout
+from lipreg.study.folder import Folder
+
+
+@pytest.fixture
+def stored():
+    return Path(shutil.copytree(Path(__file__).with_name("format_1"), "stored"))
+
+
+def edit(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+def test_the_first_format_is_read_and_reported(stored):
+    results = Results(stored)
+    assert results.runs["method"].unique().tolist() == ["None", "Early stopping", "Projection l-inf"]
+    assert results.runs["status"].tolist() == ["finished"] * 4
+    results.write()
+    pd.testing.assert_series_equal(pd.read_csv(stored / "runs.csv")["test_accuracy"], results.runs["test_accuracy"])
+    figures = {file.name: file.read_bytes() for file in stored.glob("figures/*")}
+    assert figures.keys() == {"complexity.pdf", "strengths.pdf", "norms.pdf", "curves.pdf"}
+    assert all(pdf.startswith(b"%PDF") and b"Type3" not in pdf for pdf in figures.values())
+
+
+def test_a_later_format_is_refused(stored):
+    edit(stored / "study.json", lambda manifest: manifest.update(format=2))
+    with pytest.raises(ValueError, match=r"has format 2, .* reads format 1"):
+        Results(stored)
+
+
+def test_a_damaged_record_is_named(stored):
+    record = next(stored.glob("records/*.json"))
+    record.write_text("{")
+    with pytest.raises(ValueError, match=record.name):
+        Results(stored)
+
+
+def test_a_study_with_no_result_yet_is_reported(stored):
+    shutil.rmtree(stored / "records")
+    Results(stored).write()
+    assert "3 pending" in (stored / "report.html").read_text()
+
+
+def test_each_seed_chooses_on_validation_whatever_the_test_says(stored):
+    edit(stored / "study.json", lambda manifest: manifest["settings"].update(seeds=2))
+    scores = {  # validation accuracy and loss, test accuracy
+        ("0.5x", 0): (0.8, 0.9, 0.10),
+        ("0.75x", 0): (0.7, 0.1, 0.99),
+        ("0.5x", 1): (0.6, 0.5, 0.99),
+        ("0.75x", 1): (0.6, 0.4, 0.30),
+    }
+    for trial, _ in Results(stored).trials:
+        if values := scores.get((trial.candidate.label, trial.run.seed)):
+            metrics = dict(zip(("val_accuracy", "val_loss", "test_accuracy"), values, strict=True))
+            Folder(stored).save(trial.run.name, {"status": "finished", "last": {"epoch": 1, "metrics": metrics}})
+    row = Results(stored).summary().iloc[-1]
+    assert (row["strength"], row["seeds"]) == ("0.5x (1), 0.75x (1)", 2)
+    assert (row["val"], row["test"], row["test_std"]) == pytest.approx((0.7, 0.2, 0.02**0.5))
+
+
+def test_the_published_figure_stands_beside_ours(stored):
+    assert next(line for line in str(Results(stored)).splitlines() if "None" in line).endswith("  90.57")
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.addresses, self.text = set(), [], ""
+        self.feed(file.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_users_text_stays_text_and_the_page_stands_alone(tiny):
+    x, y = tiny().source
+    table = pd.DataFrame(x[:, :2], columns=["=1+1", "<b>"]).assign(**{"<script>": [("<i>", "&amp;")[i] for i in y]})
+    names = ["=1+1", r"../<script>$\oops$"]
+    methods = [dropout(0.1 * i, 0.5).named(name) for i, name in enumerate(names, 1)]
+    study = tiny(source=table, data_args={"target": "<script>"}, methods=methods, noise=[0, 1], seeds=1, epochs=1)
+    study.run("out", workers=1)
+
+    page = Page(Path("out/report.html"))
+    assert not page.tags & {"script", "b", "i", "link"}
+    assert all(text in page.text for text in ["data: <script>", "<b>", "<i>", "&amp;", *names])
+    assert len(page.addresses) == 4
+    assert all(address.startswith("data:image/svg+xml") for address in page.addresses)
+    with Path("out/runs.csv").open() as file:
+        assert {row["method"] for row in csv.DictReader(file)} == {"None", "Early stopping", "'=1+1", names[1]}
+    assert len(list(Path("out/tensorboard").iterdir())) == 6
+
+
+@pytest.mark.usefixtures("no_page")
+def test_tensorboard_has_the_curves_and_the_hparams(tiny):
+    results = tiny(methods=[dropout(0.3)], seeds=1).run(workers=1)
+    (folder,) = results.path.glob("tensorboard/dropout*/*")
+    events, row = EventAccumulator(str(folder)).Reload(), results.runs.iloc[-1]
+    assert [point.step for point in events.Scalars("val/accuracy")] == [1, 2, 3, 4]
+    assert events.Scalars("complexity/l2")[-1].value == pytest.approx(row["l2"])
+    assert events.Scalars("result/test_accuracy")[0].value == pytest.approx(row["test_accuracy"])
+    content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    hparams = metadata.parse_session_start_info_plugin_data(content).hparams
+    assert (hparams["method"].string_value, hparams["noise"].number_value) == ("Dropout", 1.0)

@@ -1,0 +1,198 @@
+import os
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.datasets import make_regression
+
+from lipreg import LipschitzProjection, NoisyDataModule, layer_norms
+from lipreg.models import MLP
+from lipreg.study import Results, batch_norm, default_methods, dropout, projection, unregularized, vary
+
+pytestmark = pytest.mark.usefixtures("no_page")
+
+
+@pytest.fixture(scope="module")
+def finished(tiny, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Results, "write", lambda self: None)
+        return tiny().run(tmp_path_factory.mktemp("study"), workers=1)
+
+
+def untimed(results):
+    return results.runs.drop(columns="seconds")
+
+
+def by_hand(study, seed, epochs, callbacks=()):
+    data = NoisyDataModule(study.source, noise=1.0, seed=seed, **study.data_args)
+    data.setup()
+    torch.manual_seed(seed)
+    model = MLP(data.input_shape, data.num_classes, **study.model_args)
+    L.Trainer(max_epochs=epochs, callbacks=list(callbacks), barebones=True).fit(model, data)
+    return model.eval(), data
+
+
+def assert_scores(results, method, seed, model, data):
+    row = results.runs.set_index(["method", "seed"]).loc[method, seed]
+    for split in ("train", "val", "test"):
+        x, y = getattr(data, split)[:]
+        assert row[f"{split}_accuracy"] == pytest.approx((model(x).argmax(1) == y).float().mean().item())
+        assert row[f"{split}_loss"] == pytest.approx(torch.nn.functional.cross_entropy(model(x), y).item(), rel=1e-5)
+    assert row["lcnn"] == pytest.approx(model(x).square().sum(1).mean().item(), rel=1e-4)
+
+
+def test_runs_equal_a_script_and_fractions_come_from_the_unconstrained_run(tiny, finished):
+    free, data = by_hand(tiny(), 1, 4)
+    assert_scores(finished, "None", 1, free, data)
+    bounds = {layer: 0.5 * norm for layer, norm in layer_norms(free, "inf").items()}
+    assert_scores(finished, "Projection l-inf", 1, *by_hand(tiny(), 1, 4, [LipschitzProjection(bounds, "inf")]))
+
+
+def test_early_stopping_equals_training_to_the_best_epoch(tiny):
+    study = tiny(methods=[], seeds=1, epochs=12)
+    results = study.run(workers=1)
+    history = results.trials[0][1]["history"]
+    accuracy, loss = dict(history["val/accuracy"]), dict(history["val/loss"])
+    best = max(accuracy, key=lambda epoch: (accuracy[epoch], -loss[epoch]))
+    assert results.runs["epoch"].tolist() == [12, best]
+    assert best < 12
+    assert_scores(results, "Early stopping", 0, *by_hand(study, 0, best))
+
+
+def test_workers_give_the_same_results(tiny, finished):
+    pd.testing.assert_frame_equal(untimed(tiny().run(workers=2)), untimed(finished), check_exact=True)
+
+
+def test_the_callers_state_is_left_alone(tiny):
+    before = torch.get_rng_state(), torch.get_num_threads(), dict(os.environ)
+    tiny(methods=[], seeds=1, threads=2).run(workers=1)
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert (torch.get_num_threads(), dict(os.environ)) == before[1:]
+
+
+def test_every_default_method_changes_a_regression(tiny):
+    methods = [replace(method, candidates=method.candidates[:1]) for method in default_methods().values()]
+    results = tiny(source=make_regression(200, 4, random_state=0), methods=methods, noise=0, seeds=1).run(workers=1)
+    assert results.runs["test_r2"][0] > 0.9
+    assert results.runs["test_loss"][1:].nunique() == len(methods) + 1
+    assert "R-squared" in str(results)
+
+
+def test_a_combination_takes_its_fractions_from_the_same_model(tiny):
+    results = tiny(methods=[batch_norm() + projection(1, fractions=[0.5])], seeds=1).run(workers=1)
+    record = results.trials[-1][1]
+    assert len(record["bounds"]) == 3
+    assert all(record["last"]["norms"]["l1"][layer] <= 1.001 * bound for layer, bound in record["bounds"].items())
+
+
+def test_a_renamed_baseline_is_not_added_again(tiny):
+    assert [method.name for method in tiny(methods=[unregularized().named("Plain")]).methods] == [
+        "Early stopping",
+        "Plain",
+    ]
+
+
+class Unlucky(MLP):
+    """Meets its fate in training, as long as the file ``cursed`` exists."""
+
+    def __init__(self, input_shape, num_classes, fate="", **arguments):
+        super().__init__(input_shape, num_classes, **arguments)
+        self.fate = fate if Path("cursed").exists() else ""
+
+    def training_step(self, batch, batch_idx):
+        if self.fate == "raise":
+            raise RuntimeError("out of luck")
+        if self.fate == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().training_step(batch, batch_idx) * (np.nan if self.fate == "diverge" else 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker knows a test's class")
+def test_bad_runs_are_recorded_and_only_failed_ones_are_tried_again(tiny):
+    methods = [vary("Fate", "fate", "die", "raise", "diverge", "thrive"), vary("Late", "fate", "raise") + projection(1)]
+    study = tiny(model=Unlucky, methods=methods, seeds=1)
+    Path("cursed").touch()
+    results = study.run(workers=2)
+    fates = results.runs[results.runs["method"] == "Fate"]
+    assert fates["status"].tolist() == ["failed", "failed", "diverged", "finished"]
+    assert fates["selected"].tolist() == [False, False, False, True]
+    for problem in ("process died", "RuntimeError: out of luck", "diverged", "3 failed: the unconstrained run"):
+        assert problem in str(results)
+
+    Path("cursed").unlink()
+    assert study.run(workers=1).runs["status"].value_counts().to_dict() == {"finished": 8, "diverged": 1}
+
+
+def test_a_finished_study_trains_nothing_again(tiny, finished, monkeypatch):
+    monkeypatch.setattr("lipreg.study.local.train", None)
+    again = tiny(title="A new title").run(finished.path, workers=1)
+    pd.testing.assert_frame_equal(again.runs, finished.runs)
+
+
+def content(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"epochs": 5},
+        {"seeds": 3},
+        {"noise": [2.0]},
+        {"methods": [dropout(0.4)]},
+        {"model_args": {"hidden": (8,)}},
+        {"data_args": {"batch_size": 16}},
+        {"trainer_args": {"precision": "bf16-mixed"}},
+    ],
+)
+def test_a_folder_with_other_settings_is_refused_and_untouched(tiny, finished, change):
+    before = content(finished.path)
+    with pytest.raises(FileExistsError, match=next(iter(change))):
+        tiny(**change).run(finished.path)
+    assert content(finished.path) == before
+
+
+def test_a_folder_with_other_data_is_refused(tiny, finished):
+    x, y = tiny().source
+    x = x.copy()
+    x[17, 3] += 0.01
+    with pytest.raises(FileExistsError, match="other data"):
+        tiny(source=(x, y)).run(finished.path)
+
+
+def test_a_folder_with_other_files_is_refused(tiny):
+    Path("runs.csv").write_text("mine")
+    with pytest.raises(FileExistsError, match="holds no study"):
+        tiny().run(".")
+    assert Path("runs.csv").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"seeds": 0}, "seeds must be"),
+        ({"seeds": 10**9}, "at most 100,000"),
+        ({"epochs": 1.5}, "epochs must be"),
+        ({"noise": [np.nan]}, "noise must be"),
+        ({"noise": []}, "noise must be"),
+        ({"model": "ResNet"}, "choose from .*MLP"),
+        ({"methods": ["dropout"]}, "methods must be like"),
+        ({"methods": [dropout(0.1), dropout(0.2)]}, "different names"),
+        ({"methods": [dropout(1.5)]}, "dropout"),
+        ({"model_args": {"width": 3}}, "width"),
+        ({"trainer_args": {"precision": "12"}}, "12"),
+        ({"data_args": {"seed": 1}}, "cannot set seed"),
+        ({"data_args": {"val_split": 0.0}}, "one split is empty"),
+        ({"published": {"Nome": 0.9}}, "Nome"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(tiny, arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        tiny(**arguments).run()
+    assert not list(Path().iterdir())
