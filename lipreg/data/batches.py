@@ -5,7 +5,6 @@ The work is done in NumPy: for arrays of this size, torch spends longer on dispa
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 import torch
@@ -103,10 +102,11 @@ class TrainingLoader(BatchLoader):
         self._resume_from = None
         seed = self.dataset.augmentation_seed
         moves = None if seed is None else draw_moves(len(self.dataset), Stream.AUGMENTATION.generator(seed, epoch))
-        for served, rows in enumerate(islice(self.batch_sampler, start, len(self)), start + 1):
+        batches = list(self.batch_sampler)[start : len(self)]
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch + 1)  # for a plain loop, which does not set the epoch as Lightning does
+        for served, rows in enumerate(batches, start + 1):
             self._position = (epoch, served)
-            if served == start + 1 and hasattr(self.sampler, "set_epoch"):
-                self.sampler.set_epoch(epoch + 1)  # for a plain loop, which does not set the epoch as Lightning does
             yield self.dataset.batch(rows, moves)
 
     def state_dict(self) -> dict[str, int]:

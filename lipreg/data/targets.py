@@ -12,7 +12,7 @@ MAX_CLASSES = 100_000
 
 def code_target(examples: Examples, task: Task | None) -> tuple[np.ndarray, list[Any] | None]:
     """Return class indices and the label of each index, or a float target and None."""
-    y, task = examples.y, task or examples.task or _infer_task(examples.y)
+    y, task = examples.y, task or examples.task or _infer_task(examples)
     if task == "regression":
         if y.dtype.kind not in "biuf":
             raise ValueError(f"task='regression' needs a numeric target, but it holds {str(y[0])!r}.")
@@ -30,12 +30,21 @@ def code_target(examples: Examples, task: Task | None) -> tuple[np.ndarray, list
     return indices.astype(np.int64), labels.tolist()
 
 
-def _infer_task(y: np.ndarray) -> Task:
-    """Whole numbers are classes if they are few, or count up from 0 or 1 without a gap, and repeat."""
+def _infer_task(examples: Examples) -> Task:
+    """Text and a few whole numbers are classes. Many that repeat and count up from 0 or 1 could also be counts."""
+    y = examples.y
     if y.dtype.kind not in "iuf":
         return "classification"
     values = np.unique(y)
-    whole = bool((values == values.round()).all())
-    numbered = values[0] in (0, 1) and int(values[-1]) - int(values[0]) == len(values) - 1
-    is_class = whole and (len(values) <= FEW_VALUES or (numbered and 2 * len(values) <= len(y)))
-    return "classification" if is_class else "regression"
+    if (values != values.round()).any():
+        return "regression"
+    if len(values) <= FEW_VALUES:
+        return "classification"
+    if values[0] not in (0, 1) or values[-1] > 1.25 * len(values) or 2 * len(values) > len(y):
+        return "regression"
+    if isinstance(examples.x, np.ndarray) and y.dtype.kind != "f":
+        return "classification"  # by torch's convention for integer arrays
+    raise ValueError(
+        f"The target's whole numbers from {values[0]:g} to {values[-1]:g} could be classes or amounts. "
+        "Set task to 'classification' or 'regression'."
+    )

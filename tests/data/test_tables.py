@@ -93,6 +93,7 @@ def test_grouped_numbers_are_read_exactly(cents, marks):
         ("x;label\n1.234;a\n2.500;b\n", {}, "'1.234' could be a fraction or a number of thousands"),
         ("x,label\n01/02/2024,a\n02/02/2024,b\n", {}, "row 2: '01/02/2024' may be a date of any order"),
         ("x,label\na,1\nb,2\nTotal,3\n", {}, "seems to sum up the others"),
+        ("x,label\n" + "".join(f"1,{i % 25}\n" for i in range(50)), {}, "could be classes or amounts"),
         ("x,label\n", {}, "no row with a value"),
         ("", {}, "two or more columns"),
     ],
