@@ -11,7 +11,7 @@ PUBLISHED = {
     "Plain": (0.8315, 0.8547, 0.8620, 0.8767, 0.8613, 0.8908, 0.8793),
     "VGG19": (0.8713, 0.8880, 0.8906, 0.8882, 0.8816, 0.8970, 0.9016),
 }
-SEARCH = [projection(1), projection("inf")]
+SEARCH = [projection(p, fractions=(0.25, 0.5, 0.75)) for p in (1, "inf")]
 
 STUDIES = {
     column: Study(

@@ -84,6 +84,13 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
         self._metrics: dict[str, Metric] = {}  # made anew for each pass, so never part of the module tree
 
     @override
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Lightning sets it some 40 times a step, and Module's own checks are slow
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    @override
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)
 
