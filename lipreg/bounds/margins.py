@@ -52,13 +52,15 @@ class Margins:
         return self._bounds[i]
 
     def _reach(self, directions: Tensor) -> Tensor:
+        in_l2, sizes = self._features.ellipsoid.reach(directions), directions.abs()
         if self._p == 2:
-            return self._features.ellipsoid.reach(directions)
-        sizes = directions.abs()
-        if self._p != 1:
-            return sizes @ self._features.box.flatten()
-        groups = sizes.split(1 if len(sizes) <= _MAX_SEPARATE_CLASSES else len(sizes))
-        return torch.cat([self._l1_reach(group) for group in groups])
+            return in_l2
+        # The l2 ball holds the l1 ball, and the l-inf ball once widened. In a deep network that is often tighter.
+        if self._p == 1:
+            groups = sizes.split(1 if len(sizes) <= _MAX_SEPARATE_CLASSES else len(sizes))
+            return torch.cat([self._l1_reach(group) for group in groups]).fmin(in_l2)
+        inputs = self._features.steps[0].shape.numel()
+        return (sizes @ self._features.box.flatten()).fmin(inputs**0.5 * in_l2)
 
     def _l1_reach(self, sizes: Tensor) -> Tensor:
         """One backward pass bounds the rows' envelope, and each row is at most a fraction of that."""

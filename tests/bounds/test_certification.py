@@ -93,6 +93,15 @@ def test_traces_once_for_each_shape_of_sample(monkeypatch):
     assert radii.tolist() == pytest.approx([2 / math.sqrt(2)] * 3 + [3 / math.sqrt(2)])
 
 
+def test_an_l2_radius_carries_over_to_the_other_norms():
+    model = mlp(16, 16, 16, 16, 16, 3, activation=GroupSort)
+    for layer in model[1::2]:
+        nn.init.orthogonal_(layer.weight)
+    batch = with_predictions(model, 20, 16)
+    l1, l2, linf = (certify(model, [batch], p).radii for p in ORDERS)
+    torch.testing.assert_close((l1, linf), (l2, l2 / 4))
+
+
 def test_ties_are_not_certified():
     assert certify(nn.Identity(), [(torch.ones(1, 3), torch.tensor([0]))], 2).accuracy(0) == 0
 
