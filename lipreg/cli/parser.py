@@ -16,7 +16,7 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, text: str, add_help: bool = True) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, add_help=add_help)
 
-    demo = command("demo", "Compare every method on noisy digits, offline, in about a minute.")
+    demo = command("demo", "Compare every method on noisy digits, offline, in a minute or so.")
     study = command("study", "Compare regularizers on your data. Run it again to continue after a stop.")
     command("fit", "Train and test one model from a YAML file: fit --config run.yaml.", add_help=False)
 

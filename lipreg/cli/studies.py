@@ -1,10 +1,12 @@
 """``lipreg demo`` and ``lipreg study``."""
 
 import shlex
+import sys
+import warnings
 from argparse import Namespace
 from typing import Any
 
-from lipreg.study import Study, default_methods, dropout, penalty, projection, spectral_normalization
+from lipreg.study import Study, default_methods
 
 DATA_OPTIONS = ("target", "drop", "categorical", "decimal", "task", "data_dir", "max_train_rows", "batch_size")
 
@@ -12,7 +14,9 @@ DATA_OPTIONS = ("target", "drop", "categorical", "decimal", "task", "data_dir", 
 def run(options: Namespace) -> int:
     """Run the study and print its results. The status is 1 if a run failed, or none finished."""
     study = demo() if options.command == "demo" else _from_options(options)
-    results = study.run(options.out, workers=options.workers, ray=options.ray)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"lipreg: warning: {message}", file=sys.stderr)
+        results = study.run(options.out, workers=options.workers, ray=options.ray)
     print(results, end="\n\n")
     print(f"Report:     {results.path / 'report.html'}")
     print(f"Every run:  {results.path / 'runs.csv'}")
@@ -22,16 +26,7 @@ def run(options: Namespace) -> int:
 
 def demo() -> Study:
     """Every method on handwritten digits, whose training split is under heavy noise."""
-    methods = [
-        dropout(0.2, 0.5),
-        penalty("l2", 1e-3, 1e-2),
-        penalty("darc1", 0.1, 0.3),
-        penalty("lcnn", 0.01, 0.1),
-        penalty("jacobian", 0.1, 1.0),
-        spectral_normalization(1.0),
-        *(projection(p, fractions=(0.25, 0.5)) for p in (1, 2, "inf")),
-    ]
-    return Study("digits", methods=methods, noise=[3.0], seeds=3, epochs=30, title="Digits under heavy noise")
+    return Study("digits", noise=[3.0], title="Digits under heavy noise")
 
 
 def _from_options(options: Namespace) -> Study:

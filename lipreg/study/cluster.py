@@ -1,5 +1,6 @@
 """Run jobs on a Ray cluster. Data goes through its object store and records come back, so no disk is shared."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import as_completed
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ def connect(address: str, protocol: Protocol) -> Iterator[Executor]:
 
     is_ours = not ray.is_initialized()
     if is_ours:
-        ray.init(address, log_to_driver=False, logging_level="warning")
+        ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
     try:
         task = ray.remote(num_cpus=protocol.threads, num_gpus=int("GPU" in ray.cluster_resources()), max_retries=3)
         yield partial(_run, partial(task(train).remote, ray.put(protocol)))

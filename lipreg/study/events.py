@@ -8,7 +8,7 @@ from pathlib import Path
 from lipreg.callbacks.dashboard import LAYOUT
 from lipreg.study.folder import Record
 from lipreg.study.plan import Trial, digest
-from lipreg.study.results import snapshot
+from lipreg.study.results import SPLITS, snapshot
 
 
 def slug(text: str) -> str:
@@ -30,16 +30,13 @@ def write_events(path: Path, trials: Iterable[Trial], record: Record) -> None:
         name = f"{slug(f'{method} {strength}')}-{digest([method, strength])[:4]}"  # two names can have one slug
         folder = path / "tensorboard" / name / f"noise{run.noise}-seed{run.seed}"
         shutil.rmtree(folder, ignore_errors=True)  # what a killed attempt left
+        settings = {"method": method, "strength": strength, "noise": run.noise, "seed": run.seed}
         scores = {
-            f"result/{name}": value
-            for name, value in measured["metrics"].items()
-            if name.startswith(("train_", "val_", "test_"))
+            f"result/{key}": value for key, value in sorted(measured["metrics"].items()) if key.startswith(SPLITS)
         }
         with SummaryWriter(str(folder)) as writer:
             writer.add_custom_scalars(LAYOUT)
-            for summary in hparams(
-                {"method": method, "strength": strength, "noise": run.noise, "seed": run.seed}, scores
-            ):
+            for summary in hparams(settings, scores):
                 writer.file_writer.add_summary(summary)
             for tag, value in scores.items():
                 writer.add_scalar(tag, value, measured["epoch"])

@@ -1,5 +1,6 @@
 """Run jobs on this machine's cores or GPUs."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -70,6 +71,7 @@ def _start_worker(protocol: Protocol, count: Synchronized, lifeline: Connection,
         os._exit(0)
 
     global _worker
+    gc.freeze()  # or each collection would visit, and so copy, every object that came with the fork
     torch.set_num_threads(protocol.threads)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parents_end.close()

@@ -115,7 +115,7 @@ def penalty(name: str, *weights: float) -> Method:
 def projection(
     p: Order,
     *,
-    fractions: Sequence[float] = (0.25, 0.5, 0.75),
+    fractions: Sequence[float] = (0.5, 0.75, 1.0),
     bounds: Sequence[float | Mapping[str, float]] | None = None,
     **options: Any,
 ) -> Method:

@@ -143,8 +143,8 @@ class Study:
         for seed in range(self.seeds):
             data = protocol.data.variant(noise=0.0, seed=seed)
             for split in (data.train, data.val, data.test):
-                if not len(split):
-                    raise ValueError("a study needs training, validation and test rows, but one split is empty")
+                if len(split) < 2:
+                    raise ValueError(f"a study needs 2 or more rows in each split, but one has {len(split)}")
                 fingerprint.update(split.x.contiguous().numpy().data)
                 fingerprint.update(split.y.contiguous().numpy().data)
         settings = {

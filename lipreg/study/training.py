@@ -93,6 +93,8 @@ def train(protocol: Protocol, job: Job, worker: int = 0) -> Record:
     try:
         with _isolated(protocol.threads):
             record = _train(protocol, job, worker)
+    except SystemExit as error:  # Lightning's answer to Ctrl-C
+        raise error.__context__ or error from None
     except FloatingPointError as error:
         record = failure(str(error), "diverged")
     except Exception as error:
@@ -134,7 +136,7 @@ def _constraints(job: Job) -> list[Any]:
 
 def _measure(protocol: Protocol, model: LightningModule, data: NoisyDataModule, worker: int) -> dict[str, Any]:
     """The scores on each whole split, the complexity measures on a sample of the test split, and the layers' norms."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for split in ("train", "val", "test"):
         trainer = protocol.trainer([ComplexityMonitor()] if split == "test" else [], worker)
         trainer.test(model, data.evaluation_loader(split), verbose=False)

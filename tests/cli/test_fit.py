@@ -44,7 +44,7 @@ def test_a_run_is_constrained_and_resumes_from_its_saved_config():
     [
         ("", "required"),
         ("--config missing.yaml", "missing.yaml"),
-        ("--config broken.yaml", "broken.yaml"),
+        ("--config broken.yaml", "line 1"),
         ("--config GOOD --data.source digts", "digits"),
         ("--config GOOD --data.nose 1", "nose"),
         ("--config GOOD --model.lr -1", "lr"),

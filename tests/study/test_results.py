@@ -1,6 +1,5 @@
 """These read ``format_1``, a folder as the first release wrote it. A new format adds a folder, and edits none."""
 
-import csv
 import json
 import shutil
 from html.parser import HTMLParser
@@ -104,8 +103,7 @@ def test_users_text_stays_text_and_the_page_stands_alone(tiny):
     assert all(text in page.text for text in ["data: <script>", "<b>", "<i>", "&amp;", *names])
     assert len(page.addresses) == 4
     assert all(address.startswith("data:image/svg+xml") for address in page.addresses)
-    with Path("out/runs.csv").open() as file:
-        assert {row["method"] for row in csv.DictReader(file)} == {"None", "Early stopping", "'=1+1", names[1]}
+    assert set(pd.read_csv("out/runs.csv")["method"]) == {"No regularizer", "Early stopping", "'=1+1", names[1]}
     assert len(list(Path("out/tensorboard").iterdir())) == 6
 
 

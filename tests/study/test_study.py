@@ -108,6 +108,8 @@ class Unlucky(MLP):
     def training_step(self, batch, batch_idx):
         if self.fate == "raise":
             raise RuntimeError("out of luck")
+        if self.fate == "interrupt":
+            raise KeyboardInterrupt
         if self.fate == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         return super().training_step(batch, batch_idx) * (np.nan if self.fate == "diverge" else 1)
@@ -127,6 +129,13 @@ def test_bad_runs_are_recorded_and_only_failed_ones_are_tried_again(tiny):
 
     Path("cursed").unlink()
     assert study.run(workers=1).runs["status"].value_counts().to_dict() == {"finished": 8, "diverged": 1}
+
+
+def test_ctrl_c_ends_the_study_and_keeps_what_is_done(tiny):
+    Path("cursed").touch()
+    with pytest.raises(KeyboardInterrupt):
+        tiny(model=Unlucky, methods=[vary("Fate", "fate", "interrupt")], seeds=1).run("out", workers=1)
+    assert Results("out").runs["status"].tolist() == ["finished", "finished", "pending"]
 
 
 def test_a_finished_study_trains_nothing_again(tiny, finished, monkeypatch):
@@ -188,7 +197,7 @@ def test_a_folder_with_other_files_is_refused(tiny):
         ({"model_args": {"width": 3}}, "width"),
         ({"trainer_args": {"precision": "12"}}, "12"),
         ({"data_args": {"seed": 1}}, "cannot set seed"),
-        ({"data_args": {"val_split": 0.0}}, "one split is empty"),
+        ({"data_args": {"val_split": 0.0}}, "in each split, but one has 0"),
         ({"published": {"Nome": 0.9}}, "Nome"),
     ],
 )

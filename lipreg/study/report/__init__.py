@@ -7,7 +7,8 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write(results: Results) -> None:
-    results.runs.map(_as_text).to_csv(results.path / "runs.csv", index=False, float_format="%.8g")
+    runs = results.runs.replace({"method": {"None": "No regularizer"}})  # pandas would read "None" as a missing value
+    runs.map(_as_text).to_csv(results.path / "runs.csv", index=False, float_format="%.8g")
     write_page(results)
 
 

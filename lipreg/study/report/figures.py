@@ -11,7 +11,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from lipreg.study.results import Results, snapshot
 
@@ -113,7 +113,7 @@ def strengths(results: Results) -> Figure | None:
     levels, columns = sorted(set(runs["noise"])), min(3, len(methods))
     colors = dict(zip(levels, colormaps["viridis"](np.linspace(0.1, 0.8, len(levels))), strict=True))
     lines = {"test": {"marker": "o"}, "train": {"marker": "o", "markerfacecolor": "white", "linestyle": "--"}}
-    figure, axes = _grid(math.ceil(len(methods) / columns), columns)
+    figure, axes = _grid(math.ceil(len(methods) / columns), columns, sharey=True)
     for axis, (method, rows) in zip(axes.flat, methods, strict=False):
         if rows["position"].isna().any():
             rows = rows.assign(position=pd.factorize(rows["strength"])[0])
@@ -133,8 +133,8 @@ def strengths(results: Results) -> Figure | None:
         axis.remove()
     for axis in axes[:, 0]:
         axis.set_ylabel(name[0].upper() + name[1:])
-    splits = {split.capitalize(): {"color": "black", **line} for split, line in lines.items()}
-    _legend(figure, splits | {f"Noise {noise:g}": {"color": color} for noise, color in colors.items()})
+    splits = {split.capitalize(): {"color": colors[levels[0]], **line} for split, line in lines.items()}
+    _legend(figure, splits | {f"Noise {noise:g}": {"color": colors[noise]} for noise in levels if len(levels) > 1})
     return figure
 
 
@@ -215,9 +215,9 @@ def _grid(rows: int, columns: int, sharey: bool = False) -> tuple[Figure, np.nda
 
 def _legend(figure: Figure, styles: Styles) -> None:
     handles = [Line2D([], [], **style) for style in styles.values()]
-    figure.legend(
-        handles, list(styles), loc="outside lower center", ncols=min(80 // (max(map(len, styles)) + 4), 7) or 1
-    )
+    widths = [len(name) + 9 for name in styles]  # in characters, with the line; about 125 fit side by side
+    columns = len(widths) if sum(widths) <= 125 else max(1, 125 // max(widths))
+    figure.legend(handles, list(styles), loc="outside lower center", ncols=columns)
 
 
 def _log_if_wide(axis: Axes, side: str, values: pd.Series) -> None:
@@ -225,4 +225,5 @@ def _log_if_wide(axis: Axes, side: str, values: pd.Series) -> None:
         axis.set(**{f"{side}scale": "log"})
         ticks = getattr(axis, f"{side}axis")
         ticks.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        ticks.set_major_locator(LogLocator(subs=(1, 3) if values.max() < 300 * values.min() else (1,)))
         ticks.set_minor_locator(NullLocator())
