@@ -22,7 +22,7 @@ from lipreg import NoisyDataModule
 from lipreg.study import Study, dropout, penalty, projection
 
 DATA_DIR = os.environ.get("LIPREG_DATA_DIR", "")
-SEEDS, EPOCHS = 2, 12
+SEEDS, EPOCHS = 2, 8
 DROPOUT, L2_WEIGHT, FRACTION = 0.5, 1e-3, 0.5
 
 
