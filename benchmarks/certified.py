@@ -8,7 +8,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import NamedTuple
@@ -50,10 +50,10 @@ class Contender:
     constrain: Callable[[nn.Module, Optimizer], AbstractContextManager[object]]
 
 
-TASKS = {"digits": Task(0.25, epochs=40, batch_size=128), "fashion_mnist": Task(0.5, epochs=8, batch_size=256)}
+TASKS = {"digits": Task(0.25, epochs=40, batch_size=128), "fashion_mnist": Task(0.5, epochs=5, batch_size=256)}
 HIDDEN = (128, 128)
 OPTIMIZERS = [("adam", 3e-3), ("adam", 1e-2), ("sgd", 0.1), ("sgd", 0.3)]
-GRID = [Setting(*optimizer, temperature) for optimizer, temperature in product(OPTIMIZERS, (0.125, 0.25, 0.5))]
+GRID = [Setting(*optimizer, temperature) for optimizer, temperature in product(OPTIMIZERS, (0.25, 0.5, 1.0))]
 
 
 def contenders() -> dict[str, Contender]:
@@ -78,7 +78,7 @@ def contenders() -> dict[str, Contender]:
 
 
 def run(contender: Contender, task: Task, setting: Setting, train: Split, held_out: Split, seed: int) -> Score:
-    """Train one network, and score it on `held_out`."""
+    """Train one network, and score it on `held_out`. One that diverges scores 0."""
     torch.manual_seed(seed)
     x, y = train
     widths = x.shape[1], *HIDDEN, int(y.max()) + 1
@@ -95,7 +95,7 @@ def run(contender: Contender, task: Task, setting: Setting, train: Split, held_o
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
     start = time.process_time()
-    with contender.constrain(model, optimizer):
+    with suppress(FloatingPointError), contender.constrain(model, optimizer):
         for rows in batches:
             optimizer.zero_grad()
             # The factor in front keeps the gradient's size, and so SGD's best rate, alike at each temperature.
@@ -103,6 +103,8 @@ def run(contender: Contender, task: Task, setting: Setting, train: Split, held_o
             optimizer.step()
             schedule.step()
     seconds = time.process_time() - start
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        return Score(0.0, 0.0, seconds)
     certificate = certify(model, [held_out], p=2)
     return Score(certificate.accuracy(0), certificate.accuracy(task.radius), seconds)
 

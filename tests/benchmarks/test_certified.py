@@ -12,7 +12,8 @@ torchlip = pytest.importorskip("deel.torchlip")
 
 def test_both_contenders_learn_and_are_reported(monkeypatch, capsys):
     monkeypatch.setattr(certified, "HIDDEN", (16,))
-    monkeypatch.setattr(certified, "GRID", [certified.Setting("sgd", 0.3, 0.25), certified.Setting("adam", 0.0, 0.25)])
+    diverging, learning = certified.Setting("adam", 1e38, 0.25), certified.Setting("sgd", 0.3, 0.25)
+    monkeypatch.setattr(certified, "GRID", [diverging, learning])
     monkeypatch.setitem(certified.TASKS, "digits", certified.Task(0.25, epochs=3, batch_size=128))
     certified.main(["--data", "digits", "--seeds", "1"])
     report = capsys.readouterr().out
