@@ -78,8 +78,9 @@ class Study:
             raise ValueError(f"unknown model {self.model!r}: choose from {', '.join(ARCHITECTURES)}")
         if taken := self.data_args.keys() & {"noise", "seed"}:
             raise ValueError(f"data_args cannot set {' or '.join(sorted(taken))}: use the study's noise and seeds")
-        if not all(isinstance(method, Method) for method in self.methods):
-            raise TypeError(f"methods must be like [dropout(0.5), projection('inf')], got {self.methods!r}")
+        self.methods = [self.methods] if isinstance(self.methods, Method) else list(self.methods)
+        if wrong := [method for method in self.methods if not isinstance(method, Method)]:
+            raise TypeError(f"methods must be like [dropout(0.5), projection('inf')], but one is {wrong[0]!r}")
 
         listed = [method.candidates for method in self.methods]
         self.methods = [*(m for m in (unregularized(), early_stopping()) if m.candidates not in listed), *self.methods]

@@ -98,6 +98,11 @@ def test_a_renamed_baseline_is_not_added_again(tiny):
     ]
 
 
+@pytest.mark.parametrize("methods", [dropout(0.5), (dropout(rate) for rate in [0.5])], ids=["alone", "generator"])
+def test_methods_need_not_be_in_a_list(tiny, methods):
+    assert [method.name for method in tiny(methods=methods).methods] == ["None", "Early stopping", "Dropout"]
+
+
 class Unlucky(MLP):
     """Meets its fate in training, as long as the file ``cursed`` exists."""
 
