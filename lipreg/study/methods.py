@@ -115,7 +115,7 @@ def penalty(name: str, *weights: float) -> Method:
 def projection(
     p: Order,
     *,
-    fractions: Sequence[float] = (0.5, 0.75, 1.0),
+    fractions: Sequence[float | Mapping[str, float]] = (0.5, 0.75, 1.0),
     bounds: Sequence[float | Mapping[str, float]] | None = None,
     **options: Any,
 ) -> Method:
@@ -124,26 +124,21 @@ def projection(
     Args:
         p: The norm: 1, 2 or ``"inf"``.
         fractions: Each layer's bound, as a share of the norm that it reaches in the same run without the projection.
-        bounds: Absolute bounds to use in place of fractions, each a number or a mapping from selector to number.
+        bounds: Absolute bounds, in place of fractions. Either is a number or a mapping from selector to number.
         **options: Further arguments of the callback, such as ``method="clip"``.
     """
     p = as_order(p)
     key, values = ("fraction", fractions) if bounds is None else ("bound", bounds)
+    if bounds is None and options.get("relative"):
+        raise ValueError("relative=True needs bounds: fractions are already relative, to the unconstrained run's norms")
     shared = {"kind": "projection", "p": "inf" if p == math.inf else int(p), **options}
-    candidates = []
-    for value in map(_plain, values):
-        LipschitzProjection(value, p, **options)  # refuses bad arguments now, not in every run
-        candidates.append(_candidate(value, "x" if bounds is None else "", constraint={**shared, key: value}))
-    return Method(f"Projection {NORMS[p]}", tuple(candidates))
+    return _constrained(f"Projection {NORMS[p]}", [{**shared, key: _plain(value)} for value in values], key)
 
 
 def spectral_normalization(*scales: float, **options: Any) -> Method:
     """`SpectralNormalization` at each of these scales (1 if none is given), with ``options`` such as ``conv``."""
-    candidates = []
-    for scale in map(_plain, scales or (1.0,)):
-        SpectralNormalization(scale=scale, **options)  # refuses bad arguments now, not in every run
-        candidates.append(_candidate(scale, constraint={"kind": "spectral_normalization", "scale": scale, **options}))
-    return Method("Spectral norm", tuple(candidates))
+    constraints = [{"kind": "spectral_normalization", "scale": _plain(scale), **options} for scale in scales or (1.0,)]
+    return _constrained("Spectral norm", constraints, "scale")
 
 
 def default_methods(bounds: Sequence[float] | None = None) -> dict[str, Method]:
@@ -161,6 +156,19 @@ def default_methods(bounds: Sequence[float] | None = None) -> dict[str, Method]:
         "spectral-norm": spectral_normalization(1.0, 2.0),
         **{f"projection-l{p}": projection(p, bounds=bounds) for p in (1, 2, "inf")},
     }
+
+
+def build_constraint(constraint: Mapping[str, Any], **changes: Any) -> Any:
+    """The callback that a candidate's ``constraint`` describes. A fraction stands in for the bound that it will set."""
+    arguments = {"bound" if key == "fraction" else key: value for key, value in constraint.items()} | changes
+    return CONSTRAINTS[arguments.pop("kind")](**arguments)
+
+
+def _constrained(name: str, constraints: Sequence[Mapping[str, Any]], strength: str) -> Method:
+    for constraint in constraints:
+        build_constraint(constraint)  # refuses bad arguments now, not in every run
+    unit = "x" if strength == "fraction" else ""
+    return Method(name, tuple(_candidate(each[strength], unit, constraint=each) for each in constraints))
 
 
 def _plain(value: Any) -> Any:

@@ -23,9 +23,9 @@ from lipreg.callbacks.dashboard import NORMS
 from lipreg.callbacks.monitor import ComplexityMonitor
 from lipreg.data import NoisyDataModule
 from lipreg.models.base import Architecture
-from lipreg.norms import Gain, find_layers, order_name
+from lipreg.norms import Gain, Layer, find_layers, order_name
 from lipreg.study.folder import Record
-from lipreg.study.methods import CONSTRAINTS
+from lipreg.study.methods import build_constraint
 from lipreg.study.plan import Run
 
 MEASUREMENTS = 10  # how often in a run the monitor looks; on a small model it costs as much as an epoch
@@ -60,13 +60,13 @@ class Protocol:
         return Trainer(max_epochs=self.epochs, callbacks=list(callbacks), logger=logger, **arguments)
 
     def rehearse(self, runs: Iterable[Run]) -> None:
-        """Build each run's model, without its weights, so that a wrong argument is refused before any training."""
+        """Build each run's model, without its weights, to refuse a wrong argument or selector before any training."""
         data = self.data.variant(noise=0.0, seed=0)
         with _isolated(self.threads):
             self.trainer([])
             with torch.device("meta"):
                 for run in runs:
-                    self.build(run, data)
+                    _chosen_layers(run, self.build(run, data))
 
 
 class Job(NamedTuple):
@@ -106,7 +106,7 @@ def _train(protocol: Protocol, job: Job, worker: int) -> Record:
     data = protocol.data.variant(noise=job.run.noise, seed=job.run.seed)
     torch.manual_seed(job.run.seed)
     model, history = protocol.build(job.run, data), _History()
-    watch, constraints = _Watch(job.keep_best), _constraints(job)
+    watch, constraints = _Watch(job.keep_best), _constraints(job, model)
     monitor = ComplexityMonitor(every_n_epochs=math.ceil(protocol.epochs / MEASUREMENTS))
     trainer = protocol.trainer([*constraints, monitor, watch], worker, history)
     trainer.fit(model, data.train_dataloader(), data.val_dataloader())
@@ -124,14 +124,20 @@ def _train(protocol: Protocol, job: Job, worker: int) -> Record:
     return record
 
 
-def _constraints(job: Job) -> list[Any]:
+def _constraints(job: Job, model: LightningModule) -> list[Any]:
+    """The run's callback, if it has one, with any fractions turned into bounds."""
     if not job.run.constraint:
         return []
-    arguments = dict(job.run.constraint)
-    if job.reference:
-        fraction, norms = arguments.pop("fraction"), job.reference["norms"][order_name(arguments["p"])]
-        arguments["bound"] = {layer: fraction * norm for layer, norm in norms.items()}
-    return [CONSTRAINTS[arguments.pop("kind")](**arguments)]
+    if not job.reference:
+        return [build_constraint(job.run.constraint)]
+    norms = job.reference["norms"][order_name(job.run.constraint["p"])]
+    bound = {layer.name: share * norms[layer.name] for layer, share in _chosen_layers(job.run, model).items()}
+    return [build_constraint(job.run.constraint, bound=bound)]
+
+
+def _chosen_layers(run: Run, model: LightningModule) -> dict[Layer, float]:
+    """Each layer that the run constrains, with its bound or fraction."""
+    return build_constraint(run.constraint).settings.choose(find_layers(model)) if run.constraint else {}
 
 
 def _measure(protocol: Protocol, model: LightningModule, data: NoisyDataModule, worker: int) -> dict[str, Any]:

@@ -44,6 +44,7 @@ def test_numpy_grids_can_be_stored():
         (lambda: dropout(0.5, 0.5), "all different"),
         (lambda: projection(3), "1, 2 or 'inf'"),
         (lambda: projection(1, fractions=[-0.5]), "positive"),
+        (lambda: projection(1, relative=True), "needs bounds"),
         (lambda: spectral_normalization(conv="flat"), "reshape"),
         (lambda: projection(1) + spectral_normalization(), "cannot be combined"),
         (lambda: dropout(0.1) + dropout(0.2), "cannot be combined"),

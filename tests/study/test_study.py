@@ -91,6 +91,12 @@ def test_a_combination_takes_its_fractions_from_the_same_model(tiny):
     assert all(record["last"]["norms"]["l1"][layer] <= 1.001 * bound for layer, bound in record["bounds"].items())
 
 
+@pytest.mark.parametrize("options", [{"fractions": [0.5], "layers": "*.3"}, {"fractions": [{"*.3": 0.5}]}])
+def test_fractions_reach_only_the_selected_layers(tiny, options):
+    (_, free), _, (_, bounded) = tiny(methods=[projection(1, **options)], seeds=1).run(workers=1).trials
+    assert bounded["bounds"] == {"network.3": 0.5 * free["last"]["norms"]["l1"]["network.3"]}
+
+
 def test_a_renamed_baseline_is_not_added_again(tiny):
     assert [method.name for method in tiny(methods=[unregularized().named("Plain")]).methods] == [
         "Early stopping",
@@ -199,6 +205,7 @@ def test_a_folder_with_other_files_is_refused(tiny):
         ({"methods": ["dropout"]}, "methods must be like"),
         ({"methods": [dropout(0.1), dropout(0.2)]}, "different names"),
         ({"methods": [dropout(1.5)]}, "dropout"),
+        ({"methods": [projection(1, bounds=[{"Conv*": 4}])]}, "matches no layer"),
         ({"model_args": {"width": 3}}, "width"),
         ({"trainer_args": {"precision": "12"}}, "12"),
         ({"data_args": {"seed": 1}}, "cannot set seed"),
