@@ -99,7 +99,7 @@ class Results:
         return pd.DataFrame(rows)
 
     def table(self) -> "pd.DataFrame":
-        """The summary as text. A star marks the best validation score at each noise level."""
+        """The summary as text. A star marks the best validation score among the methods with the most seeds."""
         import pandas as pd
 
         def show(values: "pd.Series", prefix: str = "") -> "pd.Series":
@@ -107,7 +107,9 @@ class Results:
             return values.map(lambda value: "" if pd.isna(value) else f"{prefix}{scale * value:.{digits}f}")
 
         summary = self.summary()
-        is_best = summary["val"] == summary.groupby("noise")["val"].transform("max")
+        # A method that lost some seeds has a mean over other splits, and only over its lucky runs.
+        comparable = summary["val"].where(summary["seeds"] == summary.groupby("noise")["seeds"].transform("max"))
+        is_best = comparable == comparable.groupby(summary["noise"]).transform("max")
         table = pd.DataFrame(
             {
                 "Noise": summary["noise"].map("{:g}".format),

@@ -72,6 +72,16 @@ def test_each_seed_chooses_on_validation_whatever_the_test_says(stored):
     assert (row["val"], row["test"], row["test_std"]) == pytest.approx((0.7, 0.2, 0.02**0.5))
 
 
+def test_a_method_that_lost_a_seed_cannot_win_on_the_other(stored):
+    edit(stored / "study.json", lambda manifest: manifest["settings"].update(seeds=2))
+    for trial, _ in Results(stored).trials:
+        accuracy = 0.8 if trial.run.constraint else (0.9, 0.5)[trial.run.seed]
+        last = {"epoch": 1, "metrics": {"val_accuracy": accuracy, "val_loss": 1.0}}
+        record = {"status": "finished", "last": last, "best": last}
+        Folder(stored).save(trial.run.name, {"status": "diverged"} if accuracy == 0.8 and trial.run.seed else record)
+    assert Results(stored).table()["Method"].tolist() == ["None *", "Early stopping *", "Projection l-inf"]
+
+
 def test_the_published_figure_stands_beside_ours(stored):
     assert next(line for line in str(Results(stored)).splitlines() if "None" in line).endswith("  90.57")
 
