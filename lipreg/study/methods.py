@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -129,6 +130,8 @@ def projection(
     """
     p = as_order(p)
     key, values = ("fraction", fractions) if bounds is None else ("bound", bounds)
+    if isinstance(values, Mapping | Real):
+        raise TypeError(f"{key}s is a list of those to try: write {key}s=[{values!r}]")
     if bounds is None and options.get("relative"):
         raise ValueError("relative=True needs bounds: fractions are already relative, to the unconstrained run's norms")
     shared = {"kind": "projection", "p": "inf" if p == math.inf else int(p), **options}

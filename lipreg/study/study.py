@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import json
 import math
 import os
 from collections import defaultdict
@@ -74,8 +75,11 @@ class Study:
         if not levels or not all(isinstance(level, Real) and 0 <= float(level) < math.inf for level in levels):
             raise ValueError(f"noise must be one or more finite numbers, zero or more, got {self.noise!r}")
         self.noise = sorted(set(map(float, levels)))
-        if isinstance(self.model, str) and self.model not in ARCHITECTURES:
-            raise ValueError(f"unknown model {self.model!r}: choose from {', '.join(ARCHITECTURES)}")
+        is_subclass = inspect.isclass(self.model) and issubclass(self.model, Architecture)
+        if not is_subclass and self.model not in ARCHITECTURES:
+            raise ValueError(f"unknown model {self.model!r}: choose from {', '.join(ARCHITECTURES)}, or subclass one")
+        if taken := self.trainer_args.keys() & {"max_epochs", "callbacks", "logger"}:
+            raise ValueError(f"trainer_args cannot set {' or '.join(sorted(taken))}: the study's epochs and methods do")
         if taken := self.data_args.keys() & {"noise", "seed"}:
             raise ValueError(f"data_args cannot set {' or '.join(sorted(taken))}: use the study's noise and seeds")
         self.methods = [self.methods] if isinstance(self.methods, Method) else list(self.methods)
@@ -157,6 +161,8 @@ class Study:
             **{name: getattr(self, name) for name in ("epochs", "noise", "seeds", "threads")},
             "methods": [asdict(method) for method in self.methods],
         }
+        for name, value in settings.items():
+            json.dumps(value, default=partial(_refuse_to_store, name))
         target = self.data_args.get("target")
         return {
             "title": self.title or self._source_name + (f": {target}" if target else ""),
@@ -198,3 +204,7 @@ def _as_count(name: str, value: object) -> int:
     if not (isinstance(value, Integral) and int(value) >= 1):
         raise ValueError(f"{name} must be a whole number, 1 or more, got {value!r}")
     return int(value)
+
+
+def _refuse_to_store(setting: str, value: object) -> None:
+    raise TypeError(f"{setting} is stored as JSON, so use plain numbers, text, lists and dicts in place of {value!r}")

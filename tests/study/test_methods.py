@@ -45,13 +45,15 @@ def test_numpy_grids_can_be_stored():
         (lambda: projection(3), "1, 2 or 'inf'"),
         (lambda: projection(1, fractions=[-0.5]), "positive"),
         (lambda: projection(1, relative=True), "needs bounds"),
+        (lambda: projection(1, bounds=4), r"write bounds=\[4\]"),
+        (lambda: projection(1, bounds={"Linear": 4}), "bounds is a list"),
         (lambda: spectral_normalization(conv="flat"), "reshape"),
         (lambda: projection(1) + spectral_normalization(), "cannot be combined"),
         (lambda: dropout(0.1) + dropout(0.2), "cannot be combined"),
     ],
 )
 def test_a_wrong_method_is_refused_where_it_is_declared(declare, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         declare()
 
 
