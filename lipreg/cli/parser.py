@@ -1,7 +1,7 @@
 """The options of each command. One that is not given stays None, and keeps the default of the Python interface."""
 
 import argparse
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,28 +20,28 @@ def build_parser() -> argparse.ArgumentParser:
     study = command("study", "Compare regularizers on your data. Run it again to continue after a stop.")
     command("fit", "Train and test one model from a YAML file: fit --config run.yaml.", add_help=False)
 
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}  # a repeated option adds to the earlier values
     add = study.add_argument_group("data").add_argument
     add("source", help="a data set's name, such as digits or adult, or a CSV, Parquet or .npz file")
     add("--target", metavar="COLUMN", help="the column of a table to predict")
-    add("--drop", nargs="+", action="extend", metavar="COLUMN", help="columns to leave out")
-    add("--categorical", nargs="+", action="extend", metavar="COLUMN", help="columns of numbers that are categories")
+    add("--drop", **several, metavar="COLUMN", help="columns to leave out")
+    add("--categorical", **several, metavar="COLUMN", help="columns of numbers that are categories")
     add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', where numbers could be read either way")
     add("--task", choices=("classification", "regression"), help="if the target's values would suggest the other")
     add("--data-dir", metavar="DIR", help="where named sets are kept (default: ~/.cache/lipreg)")
     add("--max-train-rows", type=int, metavar="N", help="train on a random sample of at most N rows")
 
     add = study.add_argument_group("what to compare").add_argument
-    add("--noise", nargs="+", action="extend", type=float, metavar="T", help="training noise levels (default: 0)")
+    add("--noise", **several, type=float, metavar="T", help="training noise levels (default: 0)")
     add("--seeds", type=int, metavar="N", help="how many times to repeat everything (default: 3)")
     add(
         "--methods",
-        nargs="+",
-        action="extend",
+        **several,
         metavar="NAME",
         help="beside the baselines: dropout, l2, darc1, lcnn, jacobian, spectral-norm, projection-l1, projection-l2, "
         "projection-linf (default: all)",
     )
-    add("--bounds", nargs="+", type=float, metavar="B", help="for the projections (default: fractions of free norms)")
+    add("--bounds", **several, type=float, metavar="B", help="for the projections (default: fractions of free norms)")
 
     add = study.add_argument_group("training").add_argument
     add("--model", metavar="NAME", help="an architecture of lipreg.models (default: MLP)")

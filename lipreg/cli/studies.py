@@ -37,6 +37,8 @@ def _from_options(options: Namespace) -> Study:
     names = dict.fromkeys(options.methods or methods)
     if unknown := [name for name in names if name not in methods]:
         raise ValueError(f"unknown method {', '.join(unknown)}: choose from {', '.join(methods)}")
+    if options.bounds and not any(name.startswith("projection") for name in names):
+        raise ValueError("--bounds is for the projections, but --methods names none, such as projection-linf")
     return Study(
         options.source,
         data_args=given(*DATA_OPTIONS),

@@ -44,11 +44,12 @@ def test_the_demo_shows_every_method_and_can_be_run_twice(monkeypatch, capsys):
 
 
 def test_options_reach_the_study_and_the_printed_command_is_quoted(capsys):
-    assert main([*STUDY, "--epochs", "1", "--bounds", "2", "--noise", "0.5", "--out", "my $runs"]) == 0
+    assert main([*STUDY, "--epochs", "1", "--bounds", "4", "--bounds", "2", "--noise", "0.5", "--out", "my $runs"]) == 0
     assert shlex.split(capsys.readouterr().out.splitlines()[-1])[-1] == str(Path("my $runs/tensorboard"))
     results = Results("my $runs")
     assert results.manifest["about"]["input"] == ["size"]
     assert set(results.runs["noise"]) == {0.5}
+    assert {"4", "2"} < set(results.runs["strength"])
     assert results.trials[-1][1]["bounds"] == {"network.1": 2.0, "network.3": 2.0}
 
 
@@ -93,6 +94,7 @@ def test_a_killed_study_leaves_no_worker_and_resumes_to_the_same_table(request):
         ("study digits --seeds many", "--seeds"),
         ("study digits --methods l3", "projection-linf"),
         ("study digits --bounds 0", "positive"),
+        ("study digits --bounds 4 --methods spectral-norm", "--bounds is for the projections"),
         ("study digits --model VGG19", "shape"),
         ("study digits --hidden -3", "-3"),
     ],
