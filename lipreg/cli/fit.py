@@ -18,6 +18,7 @@ from lipreg.models.base import Architecture
 def run(arguments: list[str]) -> int:
     warnings.filterwarnings("ignore", "LightningCLI's args parameter")  # they are the command line's, less "fit"
     warnings.filterwarnings("ignore", ".*does not have many workers")  # batches are slices of tensors in memory
+    warnings.filterwarnings("ignore", ".*smaller than the logging interval")  # the models log once an epoch
     try:
         cli = _CLI(
             Architecture,
@@ -39,6 +40,8 @@ def run(arguments: list[str]) -> int:
         raise ValueError(error) from error
     if len(cli.datamodule.test):
         cli.trainer.test(cli.model, datamodule=cli.datamodule)
+    if cli.trainer.is_global_zero and (saved := getattr(cli.trainer.checkpoint_callback, "best_model_path", "")):
+        print(f"Checkpoint: {saved}")
     if cli.trainer.is_global_zero and cli.trainer.logger:
         print(f"Dashboard:  tensorboard --logdir {shlex.quote(str(cli.trainer.log_dir))}")
     return 0

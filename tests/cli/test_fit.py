@@ -28,11 +28,13 @@ def test_each_example_trains_and_tests(config, capsys):
     assert "test/accuracy" in capsys.readouterr().out
 
 
-def test_a_run_is_constrained_and_resumes_from_its_saved_config():
+def test_a_run_is_constrained_and_resumes_from_its_saved_config(capsys):
     tight = ["--trainer.callbacks+", "lipreg.LipschitzProjection", "--trainer.callbacks.bound", "0.5"]
     run = ["--data.source", "digits", "--model", "MLP", "--model.hidden", "[8]", "--trainer.max_epochs", "1"]
     assert main(["fit", *run, *tight, "--trainer.callbacks.p", "inf"]) == 0
     (checkpoint,) = Path("runs").rglob("*.ckpt")
+    printed = capsys.readouterr().out.partition("Checkpoint: ")[2].splitlines()[0]
+    assert checkpoint.samefile(printed)
     config = checkpoint.parents[1] / "config.yaml"
     assert main(["fit", "--config", str(config), "--trainer.max_epochs", "2", "--ckpt_path", str(checkpoint)]) == 0
     (resumed,) = Path("runs").rglob("epoch=1-step=18.ckpt")
