@@ -73,7 +73,7 @@ def complexity(results: Results) -> Figure:
     name, scale = _score(results)
     panels = {
         f"Test {name}": scale * runs[f"test_{results.score}"],
-        "log\N{SUBSCRIPT TWO} of the L2 norm": np.log2(runs["l2"]),
+        "log\N{SUBSCRIPT TWO} of the L2 term": np.log2(runs["l2"]),
         "DARC1": runs["darc1"],
         "LCNN": runs["lcnn"],
         "Jacobian": runs["jacobian"],
