@@ -38,9 +38,10 @@ def run(arguments: list[str]) -> int:
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, weights_only=True)
     except MisconfigurationException as error:
         raise ValueError(error) from error
+    saved = getattr(cli.trainer.checkpoint_callback, "best_model_path", None) or None
     if len(cli.datamodule.test):
-        cli.trainer.test(cli.model, datamodule=cli.datamodule)
-    if cli.trainer.is_global_zero and (saved := getattr(cli.trainer.checkpoint_callback, "best_model_path", "")):
+        cli.trainer.test(cli.model, datamodule=cli.datamodule, ckpt_path=saved, weights_only=True)
+    if cli.trainer.is_global_zero and saved:
         print(f"Checkpoint: {saved}")
     if cli.trainer.is_global_zero and cli.trainer.logger:
         print(f"Dashboard:  tensorboard --logdir {shlex.quote(str(cli.trainer.log_dir))}")

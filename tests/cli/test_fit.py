@@ -1,12 +1,15 @@
+import json
 import os
+import re
 import shlex
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
+from torch.nn.functional import cross_entropy
 
-from lipreg import layer_norms
+from lipreg import NoisyDataModule, layer_norms
 from lipreg.cli import main
 from lipreg.models import MLP
 
@@ -39,6 +42,18 @@ def test_a_run_is_constrained_and_resumes_from_its_saved_config(capsys):
     assert main(["fit", "--config", str(config), "--trainer.max_epochs", "2", "--ckpt_path", str(checkpoint)]) == 0
     (resumed,) = Path("runs").rglob("epoch=1-step=18.ckpt")
     assert max(layer_norms(MLP.load_from_checkpoint(resumed), "inf").values()) == pytest.approx(0.5, rel=1e-4)
+
+
+def test_the_test_score_is_that_of_the_checkpoint_that_was_kept(capsys):
+    worst = {"class_path": "ModelCheckpoint", "init_args": {"monitor": "val/loss", "mode": "max"}}
+    options = ["--trainer.max_epochs", "2", "--trainer.callbacks+", json.dumps(worst)]
+    assert main(["fit", "--config", PROJECTION, "--model.hidden", "[8]", *options]) == 0
+    (checkpoint,) = Path("runs").rglob("epoch=0-*.ckpt")
+    data = NoisyDataModule("digits")
+    data.setup()
+    x, y = data.test[:]
+    loss = cross_entropy(MLP.load_from_checkpoint(checkpoint)(x), y).item()
+    assert float(re.search(r"test/loss\D+([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize(
