@@ -141,3 +141,10 @@ def test_plot_shows_the_accuracy_at_each_radius():
     assert certificate.accuracy(0.3) == 0.5
     with pytest.raises(ValueError, match="at least 0"):
         certificate.accuracy(-1)
+
+
+def test_a_softmax_with_an_offset_is_not_read_as_probabilities():
+    model = Lambda(lambda x: x.softmax(1) - torch.tensor([0.45, 0.5]))
+    (radius,) = certify(model, [(torch.zeros(1, 2), torch.tensor([0]))], "inf").radii.tolist()
+    assert radius > 0
+    assert model(torch.tensor([[-radius, radius]])).argmax() == 0

@@ -168,3 +168,16 @@ def test_vision_transformer_has_no_bound_and_says_why():
     assert result.unsupported == ["layer_norm", "scaled_dot_product_attention"]
     assert ("encoder.ln", "layer_norm", math.inf) in result.layers
     assert "No bound for: layer_norm" in str(result)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.stack([x.amax(1), (x + torch.tensor([10.0, 0.0])).amin(1)]),
+        lambda x: torch.stack([torch.maximum(*(pair := x.unbind(1))), torch.minimum(pair[0] + 10, pair[1])]),
+    ],
+)
+def test_the_ends_of_a_tensor_and_of_its_shifted_copy_can_be_one_entry(function):
+    model, x = Lambda(function), torch.tensor([[0.0, 1.0]])
+    for p, upper in zip(ORDERS, uppers(model, x), strict=True):
+        assert upper >= jacobian_norm(model, x, p)

@@ -17,8 +17,9 @@ class NoBound(Exception):
 class Call:
     """An operation and its arguments, by their names in its ATen schema.
 
-    A rule must take each argument that depends on the network's input as a step. If it reads one as a constant, or
-    leaves one out, the operation counts as unsupported. So a rule need not check for such cases.
+    A rule may return one of its arguments only if the result has the same values. It must take each argument that
+    depends on the network's input as a step. If it reads one as a constant, or leaves one out, the operation counts as
+    unsupported. So a rule need not check for such cases.
 
     Attributes:
         result: A tensor without data that has the shape of the (first) result.

@@ -129,7 +129,6 @@ def subtract_from(call: Call) -> Step:
 def _weighted_sum(call: Call, **factors: float) -> Step:
     terms = [(call.operand(name), factor) for name, factor in factors.items() if call.varies(name)]
     if len(terms) == 1:
-        ((x, factor),) = terms
-        return x if factor == 1 else Scale(x, factor)
+        return Scale(*terms[0])  # a new step even for a factor of 1: a shifted tensor sorts in another order
     (x, a), (y, b) = terms
     return Mixture([x, y], x, lambda dx, dy: abs(a) * dx + abs(b) * dy)
