@@ -10,6 +10,12 @@ def precise(tensor: Tensor) -> Tensor:
     return tensor.to(at_least_single(tensor.dtype))
 
 
+def sum_of_squares(tensor: Tensor) -> Tensor:
+    """The sum of the squared entries, with no temporary of the tensor's size."""
+    values = precise(tensor).flatten()
+    return values.dot(values)
+
+
 def per_sample(outputs: Tensor) -> Tensor:
     """A model's outputs as a matrix with one row per sample, in float32 or better."""
     if not isinstance(outputs, Tensor):

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lipreg.functional._second_order import fast_second_derivatives
-from lipreg.functional._tensors import per_sample
-from lipreg.functional.penalties import lcnn_penalty
+from lipreg.functional._tensors import per_sample, sum_of_squares
 
 
 def jacobian_penalty(
@@ -29,7 +28,7 @@ def jacobian_penalty(
 
     Args:
         outputs: The model's outputs `z`, of shape `(m, ...)`.
-        inputs: The batch `x` that they were computed from. It must require gradients.
+        inputs: The batch `x` that they were computed from, in any layout. It must require gradients.
         projections: The number of directions. With one per output, or more, the value is exact.
         generator: The source of the directions. By default torch's own.
 
@@ -52,7 +51,7 @@ def jacobian_penalty(
         for direction in _directions(rows, projections, generator):
             direction = direction.view(outputs.shape).to(outputs.dtype)
             (gradient,) = torch.autograd.grad(outputs, inputs, direction, retain_graph=True, create_graph=learning)
-            terms.append(lcnn_penalty(gradient))  # the same mean of squared norms
+            terms.append(sum_of_squares(gradient) / len(rows))
     return terms[0] if len(terms) == 1 else torch.stack(terms).mean()
 
 

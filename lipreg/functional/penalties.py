@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipreg.functional._tensors import per_sample, precise
+from lipreg.functional._tensors import per_sample, precise, sum_of_squares
 from lipreg.norms import is_sharded
 
 
@@ -82,8 +82,7 @@ def lcnn_penalty(logits: Tensor) -> Tensor:
         >>> lcnn_penalty(torch.tensor([[1.0, -4.0], [3.0, 2.0]]))
         tensor(15.)
     """
-    values = per_sample(logits).flatten()
-    return values.dot(values) / len(logits)
+    return sum_of_squares(per_sample(logits)) / len(logits)
 
 
 class _SumOfSquares(torch.autograd.Function):
@@ -92,8 +91,7 @@ class _SumOfSquares(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(*weights)
-        vectors = (precise(weight).flatten() for weight in weights)
-        return torch.stack([torch.dot(vector, vector) for vector in vectors]).sum()
+        return torch.stack([sum_of_squares(weight) for weight in weights]).sum()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:

@@ -108,3 +108,9 @@ def test_bad_arguments_are_named():
     for projections in (0, 1.5):
         with pytest.raises(ValueError, match="positive integer"):
             jacobian_penalty(2 * x, x, projections)
+
+
+def test_samples_are_counted_in_the_outputs_when_time_comes_first():
+    rnn, x = nn.GRU(3, 2), torch.randn(7, 4, 3, requires_grad=True)
+    expected = by_loop(lambda batch: rnn(batch.transpose(0, 1))[0][-1], x.transpose(0, 1))
+    torch.testing.assert_close(jacobian_penalty(rnn(x)[0][-1], x, projections=2), expected)
