@@ -1,5 +1,6 @@
 """A layer seen as a linear operator: which weights, which axes, and its l1, l2 and l-infinity norm."""
 
+from .arguments import padding_by_axis, per_axis, zero_padding
 from .convolution import Convolution
 from .inputs import InputSizes, Size, evaluating, largest, run_example, sized_operators
 from .kernels import inner_product
@@ -42,10 +43,13 @@ __all__ = [
     "named_modules",
     "operator_norm",
     "order_name",
+    "padding_by_axis",
+    "per_axis",
     "refine",
     "run_example",
     "sized_operators",
     "updating",
     "widened",
     "without_autocast",
+    "zero_padding",
 ]

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.nn.modules.conv import _ConvNd
 from typing_extensions import override
 
+from .arguments import padding_by_axis, per_axis, zero_padding
 from .axis import Axis
 from .fourier import fourier_bound
 from .kernels import absolute_sums
@@ -47,16 +48,23 @@ class Convolution(VectorOperator):
     @classmethod
     def of(cls, module: _ConvNd) -> Self:
         """The operator of a torch layer."""
-        amounts = module._reversed_padding_repeated_twice  # has "same" and "valid" as numbers
+        kernel_size = per_axis(module.kernel_size, axes := len(module._reversed_padding_repeated_twice) // 2)
+        dilation = per_axis(module.dilation, axes)
+        # Models are often edited by assigning to `padding`. torch heeds that for zeros, and only for those.
+        padding = (
+            zero_padding(module.padding, kernel_size, dilation)
+            if module.padding_mode == "zeros"
+            else padding_by_axis(module._reversed_padding_repeated_twice)
+        )
         return cls(
-            kernel_size=module.kernel_size,
-            stride=module.stride,
-            padding=tuple(zip(amounts[::2], amounts[1::2], strict=True))[::-1],
-            dilation=module.dilation,
+            kernel_size=kernel_size,
+            stride=per_axis(module.stride, axes),
+            padding=padding,
+            dilation=dilation,
             groups=module.groups,
             padding_mode=module.padding_mode,
             transposed=module.transposed,
-            output_padding=module.output_padding,
+            output_padding=per_axis(module.output_padding, axes),
         )
 
     def at(self, shape: Sequence[int]) -> Self:

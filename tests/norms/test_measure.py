@@ -83,3 +83,11 @@ def test_measuring_does_not_advance_a_parametrization():
 def test_bad_arguments_are_named(layer, p, error, message):
     with pytest.raises(error, match=message):
         operator_norm(layer, p)
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize("edit", [{"stride": 1}, {"stride": [1, 1], "dilation": (2, 2), "padding": (2, 2)}])
+def test_a_convolution_whose_settings_were_assigned_afterwards(edit, mode):
+    layer = nn.Conv2d(2, 2, 3, stride=2, padding=1, padding_mode=mode)
+    vars(layer).update(edit)
+    assert operator_norm(layer, 2, (2, 4, 4)).item() == pytest.approx(true_norm(layer, 2, (2, 4, 4)))

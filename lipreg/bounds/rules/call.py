@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from lipreg.bounds.steps import Rearrangement, Step, Unsupported
 from lipreg.bounds.trace import execute, module_name, operation_name
+from lipreg.norms import per_axis
 
 
 class NoBound(Exception):
@@ -61,8 +62,7 @@ class Call:
 
     def per_axis(self, name: str, axes: int) -> tuple[int, ...]:
         """A setting such as a stride, which may be given once for all axes."""
-        values = (self[name],) if isinstance(self[name], int) else tuple(self[name])
-        return values * (axes // len(values))
+        return per_axis(self[name], axes)
 
     def varies(self, name: str) -> bool:
         """Whether an argument depends on the network's input."""

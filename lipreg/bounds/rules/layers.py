@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 
 from lipreg.bounds.rules.call import Call, NoBound, arguments_in, rule
 from lipreg.bounds.steps import Layer, Mixture, Padding, Scale, Step
-from lipreg.norms import Convolution, Dense, batch_norm_gain
+from lipreg.norms import Convolution, Dense, batch_norm_gain, zero_padding
 
 
 @rule("linear")
@@ -49,7 +49,8 @@ def convolution(call: Call) -> Step:
     kernel, axes = tuple(weight.shape[2:]), weight.ndim - 2
     names = ("stride", "padding", "output_padding", "dilation", "groups")
     convolve = partial(getattr(torch, call.operation), **{name: call[name] for name in names if name in call})
-    padding, mode = _zero_padding(call, kernel), "zeros"
+    dilation = call.per_axis("dilation", axes)
+    padding, mode = zero_padding(call["padding"], kernel, dilation), "zeros"
 
     # A layer's `padding_mode` reaches the graph as a padding, followed by a convolution without any.
     pad: Callable[[Tensor], Tensor] = torch.clone
@@ -61,21 +62,13 @@ def convolution(call: Call) -> Step:
         kernel_size=kernel,
         stride=call.per_axis("stride", axes),
         padding=padding,
-        dilation=call.per_axis("dilation", axes),
+        dilation=dilation,
         groups=call["groups"],
         padding_mode=mode,
         transposed=transposed,
         output_padding=call.per_axis("output_padding", axes) if transposed else (),
     ).at(x.shape)
     return Layer(x, call.result, operator, weight, lambda dx, w: convolve(pad(dx), w), axis=-axes - 1)
-
-
-def _zero_padding(call: Call, kernel: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
-    if not isinstance(call["padding"], str):
-        return tuple((width, width) for width in call.per_axis("padding", len(kernel)))
-    dilation = call.per_axis("dilation", len(kernel))
-    totals = [step * (taps - 1) * (call["padding"] == "same") for taps, step in zip(kernel, dilation, strict=True)]
-    return tuple((total // 2, total - total // 2) for total in totals)
 
 
 @rule("_native_batch_norm_legit_no_training", "instance_norm")

@@ -8,6 +8,7 @@ from torch.nn.functional import interpolate
 
 from lipreg.bounds.rules.call import Call, NoBound, rule
 from lipreg.bounds.steps import Mixture, Padding, Rearrangement, Step
+from lipreg.norms import padding_by_axis
 
 
 @rule(
@@ -33,8 +34,7 @@ def pad(call: Call) -> Step:
     widths = call["pad"]
     if call["mode"] == "constant" or min(widths) < 0:
         return rearrange(call)
-    pairs = tuple(zip(widths[::2], widths[1::2], strict=True))[::-1]
-    return Padding(call.step(), call.result, call.function(), pairs, call["mode"])
+    return Padding(call.step(), call.result, call.function(), padding_by_axis(widths), call["mode"])
 
 
 @rule("getitem")
