@@ -192,7 +192,7 @@ class Constraint(ABC):
 
     def _on_gradients(self, optimizer: Optimizer) -> None:
         self._reshard()
-        slots = self._trainable(optimizer)
+        slots = self._updated(optimizer)
         new = self._hold(slots)
         if unsized := [slot for slot in slots if slot.needs_size and slot.layer.parameter.grad is not None]:
             self._adopt_sizes(unsized)
@@ -205,7 +205,7 @@ class Constraint(ABC):
 
     def _on_step_end(self, optimizer: Optimizer) -> None:
         self._watch.count_step()
-        self._after_update([slot for slot in self._trainable(optimizer) if not slot.needs_size and slot in self._held])
+        self._after_update([slot for slot in self._updated(optimizer) if not slot.needs_size and slot in self._held])
 
     def _batched(self, slots: Sequence[Slot]) -> list[Batch]:
         key = tuple(slots)
@@ -231,6 +231,10 @@ class Constraint(ABC):
 
     def _trainable(self, optimizer: Optimizer) -> list[Slot]:
         return [slot for slot in self._slots_of(optimizer) if slot.layer.parameter.requires_grad]
+
+    def _updated(self, optimizer: Optimizer) -> list[Slot]:
+        """An optimizer moves whatever has a gradient, even if it was frozen since, as StyleGAN's loop does."""
+        return [s for s in self._slots_of(optimizer) if (w := s.layer.parameter).requires_grad or w.grad is not None]
 
     def _hold(self, slots: Iterable[Slot]) -> list[Slot]:
         new = []

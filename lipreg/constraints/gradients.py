@@ -43,12 +43,14 @@ class GradientHook:
             self._register(parameter)
 
     def _register(self, parameter: Tensor) -> None:
-        self._parameter = parameter
+        self._parameter, trainable = parameter, parameter.requires_grad
+        parameter.requires_grad_()  # a frozen one takes no hooks, but keeps those it has
         self._accumulator = get_gradient_edge(parameter).node  # its hooks last as long as it is referred to
         self._handles += [
             self._accumulator.register_prehook(self._before_accumulation),
             parameter.register_post_accumulate_grad_hook(self._after_accumulation),
         ]
+        parameter.requires_grad_(trainable)
 
     def _before_accumulation(self, gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
         """A later share is converted in a copy, since autograd may hand the same tensor to others."""

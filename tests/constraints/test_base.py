@@ -314,3 +314,18 @@ def test_work_grows_in_proportion_to_the_layers(constrain):
 def test_a_plain_loop_does_not_import_lightning():
     code = "import sys, lipreg; lipreg.constraints, lipreg.layer_norms; print('lightning' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+@each
+@pytest.mark.parametrize("starts_frozen", [False, True])
+def test_a_weight_that_is_frozen_between_backward_and_step_is_held(constrain, starts_frozen):
+    models = small_cnn(), small_cnn()
+    for model, freezes in zip(models, (False, True), strict=True):
+        constrain(model.requires_grad_(not starts_frozen), optimizer := adam(model))
+        for batch in loader():
+            optimizer.zero_grad()
+            loss_of(model.requires_grad_(), batch).backward()
+            model.requires_grad_(not freezes)
+            optimizer.step()
+            assert model[0].weight.requires_grad != freezes
+    assert_identical(*models)
