@@ -65,6 +65,11 @@ class ConstraintCallback(Callback, ABC):
         self._settle(trainer)
 
     @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._constraint:  # a schedule may have called `strategy.setup_optimizers`
+            self._constraint.follow(trainer.optimizers)
+
+    @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit":
             self._settle(trainer)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lipreg.norms import InputSizes, Layer, abridged, converge, find_layers, largest, run_example
 
@@ -43,7 +44,7 @@ class Constraint(ABC):
             reasons = abridged((f"{name} ({reason})" for name, reason in self._free.items()), 4)
             warnings.warn(f"These layers cannot be constrained: {reasons}.", stacklevel=3)
         self._held: dict[Slot, None] = {}
-        self._optimizers: list[Optimizer] = []
+        self._optimizers: dict[Optimizer, list[RemovableHandle]] = {}
         self._owned: dict[Optimizer, tuple[list[int], list[Slot]]] = {}
         self._batches: dict[tuple[Slot, ...], list[Batch]] = {}
         self._hooks: list[Any] = []
@@ -56,7 +57,7 @@ class Constraint(ABC):
     ) -> Self:
         """Hook into the optimizers, and impose the constraint at once."""
         try:
-            self._optimizers = list(optimizers)
+            self._hook_into(optimizers)
             self._sizes = InputSizes(slot.layer for slot in self._slots if slot.needs_size)
             if state:
                 self.load_state_dict(state)
@@ -67,13 +68,17 @@ class Constraint(ABC):
             ):
                 names = abridged(slot.layer.name for slot in self._slots)
                 raise ValueError(f"No optimizer updates any of the layers to constrain: {names}.")
-            for optimizer in self._optimizers:
-                self._hooks += around_updates(optimizer, self._on_gradients, self._on_step_end, self._before_forward)
             self.settle()
         except BaseException:
             self.detach()
             raise
         return self
+
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        """Move over to these optimizers, if they have replaced those that the constraint is attached to."""
+        if list(optimizers) != list(self._optimizers):
+            self._hook_into(optimizers)
+            self.settle()
 
     def settle(self) -> None:
         """Make every held layer meet its bound within 1%. Call it before you evaluate or save the model.
@@ -119,10 +124,11 @@ class Constraint(ABC):
     def detach(self) -> None:
         """Take the hooks off and leave the weights as they are."""
         self._sizes.remove()
+        self._hook_into([])
         for hook in self._hooks:
             hook.remove()
         release(self)
-        self._hooks, self._optimizers, self._held = [], [], {}
+        self._hooks, self._held = [], {}
 
     def __enter__(self) -> Self:
         return self
@@ -189,6 +195,14 @@ class Constraint(ABC):
     def _before_update(self, slots: list[Slot]) -> None: ...  # noqa: B027
 
     # The step.
+
+    def _hook_into(self, optimizers: Iterable[Optimizer]) -> None:
+        for hooks in self._optimizers.values():
+            for hook in hooks:
+                hook.remove()
+        self._optimizers, self._owned = {}, {}
+        for each in dict.fromkeys(optimizers):
+            self._optimizers[each] = around_updates(each, self._on_gradients, self._on_step_end, self._before_forward)
 
     def _on_gradients(self, optimizer: Optimizer) -> None:
         self._reshard()

@@ -200,3 +200,23 @@ def test_none_of_300_interrupts_leaves_a_model_or_checkpoint_outside_its_constra
         finally:
             sys.setprofile(None)
             torch.set_grad_enabled(True)  # torch's optimizers turn it off without a context manager
+
+
+@each
+def test_optimizers_that_are_replaced_during_fit_are_followed(make):
+    class Stateless(Plain):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.3)
+
+    class Replacing(Stateless):
+        def on_train_epoch_start(self):
+            self.former = self.trainer.optimizers[0]
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+        def on_train_batch_end(self, *_):
+            assert not self.former._optimizer_step_post_hooks
+
+    models = Stateless(), Replacing()
+    for model in models:
+        trainer(make()).fit(model, loader())
+    assert_identical(*models)
