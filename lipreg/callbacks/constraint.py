@@ -4,7 +4,7 @@ import inspect
 import traceback
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -13,7 +13,7 @@ from torch import nn
 from typing_extensions import override
 
 from lipreg.constraints import Constraint
-from lipreg.norms import is_sharded
+from lipreg.norms import find_layers, is_sharded
 
 _REFUSED_STRATEGIES = {
     "DeepSpeedStrategy": "its master weights would overwrite the constrained ones",
@@ -28,7 +28,7 @@ class ConstraintCallback(Callback, ABC):
     def __init__(self) -> None:
         self._constraint: Constraint | None = None
         self._state: dict[str, Any] = {}
-        self._state_owner: weakref.ref[nn.Module] | None = None
+        self._state_owners: Mapping[str, nn.Module] | None = None  # by layer name, if the state is from the last fit
         self._bounds: dict[str, float] = {}
 
     @abstractmethod
@@ -49,8 +49,6 @@ class ConstraintCallback(Callback, ABC):
                     f"{type(self).__name__} does not support {name}: {reason}. Use DDP, or FSDP2 through "
                     "ModelParallelStrategy."
                 )
-        if self._state_owner and self._state_owner() is not pl_module:
-            self._state = {}
         # Going first lets every other callback, the learning rate finder included, see constrained weights.
         trainer.callbacks = sorted(trainer.callbacks, key=lambda c: not isinstance(c, ConstraintCallback))  # type: ignore[attr-defined]
 
@@ -104,31 +102,41 @@ class ConstraintCallback(Callback, ABC):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state, self._state_owner = state_dict, None
+        self._state, self._state_owners = state_dict, None
         if self._constraint:
             self._constraint.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is attached to nothing."""
-        return {**vars(self), "_constraint": None, "_saving_hook": None, "_state_owner": None, "_state": {}}
+        return {**vars(self), "_constraint": None, "_saving_hook": None, "_state_owners": None, "_state": {}}
 
     def _settle(self, trainer: Trainer) -> Constraint:
         if self._constraint:
             self._constraint.settle()
         else:
             model = trainer.lightning_module
-            self._constraint = self._build(model).attach(trainer.optimizers, _example_input(trainer), self._state)
+            state = self._state_for(model)
+            self._constraint = self._build(model).attach(trainer.optimizers, _example_input(trainer), state)
             self._saving_hook = model.register_state_dict_pre_hook(_settle_for_checkpoint)
             rank_zero_info(self._constraint.summary())
         for average in _averages(trainer, "WeightAveraging"):
             self._constraint.settle_copy(average)
         return self._constraint
 
+    def _state_for(self, model: nn.Module) -> dict[str, Any]:
+        """What the last fit left holds for the layers that are still there, and not for a new head or a new model."""
+        if self._state_owners is None:
+            return self._state
+        same = {layer.name for layer in find_layers(model) if self._state_owners.get(layer.name) is layer.module}
+        layers = {name: state for name, state in self._state["layers"].items() if name in same}
+        return self._state | {"layers": layers} if layers else {}
+
     def _let_go(self, model: nn.Module) -> None:
         if self._constraint:
             self._bounds = self._constraint.bounds or self._bounds
             self._constraint.detach()
-            self._state, self._state_owner = self._constraint.state_dict(), weakref.ref(model)
+            self._state = self._constraint.state_dict()
+            self._state_owners = weakref.WeakValueDictionary({layer.name: layer.module for layer in find_layers(model)})
             self._constraint = None
             self._saving_hook.remove()
 

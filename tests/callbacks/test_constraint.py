@@ -220,3 +220,12 @@ def test_optimizers_that_are_replaced_during_fit_are_followed(make):
     for model in models:
         trainer(make()).fit(model, loader())
     assert_identical(*models)
+
+
+def test_a_head_that_is_replaced_between_fits_starts_afresh():
+    model, callback = Plain(), LipschitzProjection(1, 2, relative=True)
+    trainer(callback, max_epochs=1).fit(model, loader())
+    model.net[6] = nn.Linear(36, 5)
+    expected = callback.bounds | {"net.6": true_norm(model.net[6], 2, (36,))}
+    trainer(callback, max_epochs=1).fit(model, loader())
+    assert callback.bounds == pytest.approx(expected, rel=1e-4)
