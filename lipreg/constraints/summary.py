@@ -6,13 +6,15 @@ from collections.abc import Collection, Mapping
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lipreg.norms import Layer, abridged, find_layers, named_modules
+from lipreg.norms import Layer, abridged, find_layers, named_modules, transformed_weight
 
 
 def obstacle(layer: Layer) -> str | None:
     """Why the layer can never be constrained."""
     if layer.is_computed:
         return "its weight is already parametrized"
+    if transformed_weight(layer.module) is not None:
+        return "its forward transforms its weight"
     return "it has no weight to scale" if layer.parameter is None else None
 
 

@@ -93,7 +93,7 @@ def measure_layers(model: nn.Module, layers: Sequence[Layer], example_input: Any
     size = 0
     with evaluating(model):  # in training mode, reading a parametrized weight can change it
         for layer, operator in zip(layers, operators, strict=True):
-            weight = layer.weight
+            weight = layer.applied_weight
             held.append((operator, weight))
             size += weight.numel()
             if size >= _AT_ONCE or layer is layers[-1]:

@@ -12,6 +12,7 @@ from .order import Order, as_order, order_name
 from .precision import at_least_single, widened, without_autocast
 from .selectors import Selector, Selectors, abridged, as_selectors, match_layers
 from .sharding import gathered, is_sharded, updating
+from .subclasses import transformed_weight
 
 __all__ = [
     "Convolution",
@@ -48,6 +49,7 @@ __all__ = [
     "refine",
     "run_example",
     "sized_operators",
+    "transformed_weight",
     "updating",
     "widened",
     "without_autocast",

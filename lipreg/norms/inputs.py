@@ -10,6 +10,7 @@ from torch import nn
 from .convolution import Convolution
 from .layers import Layer
 from .operators import Operator
+from .subclasses import with_own_padding
 
 Size = tuple[int, ...]
 
@@ -26,7 +27,8 @@ class InputSizes:
 
     def seen(self) -> dict[str, Size]:
         """The size for each layer that has been called, by name."""
-        return {layer.name: tuple(map(int, hook.size)) for layer, hook in self._hooks.items() if hook.size}
+        called = {layer: tuple(map(int, hook.size)) for layer, hook in self._hooks.items() if hook.size}
+        return {layer.name: with_own_padding(layer.module, size) for layer, size in called.items()}
 
     def remove(self) -> None:
         """Take the hooks off the model."""

@@ -13,6 +13,7 @@ from .convolution import Convolution
 from .operators import Dense, Gain, Operator
 from .selectors import Selectors, as_selectors, match_layers
 from .sharding import gathered
+from .subclasses import transformed_weight
 
 _WRAPPERS = {"_orig_mod", "_forward_module", "_checkpoint_wrapped_module"}  # added by torch.compile and the like
 
@@ -57,6 +58,12 @@ class Layer:
         if weight is None and isinstance(self.operator, Gain):
             return torch.ones_like(self.operator.variance)
         return self.part(gathered(weight))
+
+    @property
+    def applied_weight(self) -> Tensor:
+        """The weight that the input meets, which differs from `weight` if the module's ``forward`` transforms it."""
+        transformed = transformed_weight(self.module)
+        return self.weight if transformed is None else transformed
 
     def part(self, tensor: Tensor) -> Tensor:
         """The view of the parameter, or of its gradient, that belongs to this layer."""

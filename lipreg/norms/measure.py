@@ -11,6 +11,7 @@ from .layers import find_layers
 from .order import Order, as_order
 from .precision import at_least_single, rounded_up
 from .selectors import abridged
+from .subclasses import with_own_padding
 
 
 def operator_norm(layer: nn.Module, p: Order, input_shape: Sequence[int] | None = None) -> Tensor:
@@ -45,9 +46,9 @@ def operator_norm(layer: nn.Module, p: Order, input_shape: Sequence[int] | None 
         )
     operator = found[0].operator
     if isinstance(operator, Convolution) and input_shape is not None:
-        operator = operator.at(input_shape)
+        operator = operator.at(with_own_padding(layer, input_shape))
     with evaluating(layer):  # in training mode, reading a parametrized weight can change it
-        weight = found[0].weight
+        weight = found[0].applied_weight
     return rounded_up(operator.norm(weight, p), at_least_single(weight.dtype)).to(weight.device)
 
 
@@ -69,6 +70,6 @@ def layer_norms(model: nn.Module, p: Order, example_input: Any = None) -> dict[s
     operators = sized_operators(model, layers, example_input)
     with evaluating(model):
         return {
-            layer.name: operator.norm(layer.weight, order).item()
+            layer.name: operator.norm(layer.applied_weight, order).item()
             for layer, operator in zip(layers, operators, strict=True)
         }

@@ -1,0 +1,71 @@
+"""Subclasses of dense and convolution layers whose own ``forward`` pads the input or transforms the weight."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+from torch.overrides import TorchFunctionMode
+
+from .convolution import Convolution
+from .sharding import is_sharded
+
+_TORCHS = {nn.Linear.__module__, _ConvNd.__module__}
+_PRODUCTS = {"linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
+
+
+def with_own_padding(module: nn.Module, size: Sequence[int]) -> tuple[int, ...]:
+    """The spatial size to take for a convolution that is called on inputs whose shape ends with ``size``.
+
+    A subclass with no ``padding`` may add zeros itself, as "same" and causal convolutions do. Its matrix is then part
+    of the matrix for an input that is longer by the kernel's reach.
+    """
+    if isinstance(module, _ConvNd) and _has_own_forward(module) and not module.transposed:
+        axes = Convolution.of(module).axes[::-1]
+        pairs = zip(size[::-1], axes, strict=False)
+        return tuple(n if axis.before or axis.after else n + axis.reach for n, axis in pairs)[::-1]
+    return tuple(size)
+
+
+def transformed_weight(module: Any) -> Tensor | None:
+    """The weight that ``forward`` applies, if it is not the stored one, as under weight standardization or a mask.
+
+    A copy of the module is run on a small input. If that cannot be done, the stored weight is trusted.
+    """
+    if not _has_own_forward(module) or module._modules:
+        return None
+    if any(nn.parameter.is_lazy(each) or is_sharded(each) for each in module.parameters()):
+        return None
+    twin, weight, recorder = copy.copy(module), module.weight, _AppliedWeights()
+    twin.training = False
+    for name in ("_parameters", "_buffers"):
+        vars(twin)[name] = {key: None if t is None else t.detach().clone() for key, t in vars(module)[name].items()}
+    if isinstance(module, nn.Linear):
+        shape = [module.in_features]
+    else:
+        shape = [module.in_channels, *(axis.smallest_size for axis in Convolution.of(module).axes)]
+    with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]), recorder:
+        twin.forward(weight.new_zeros(1, *shape))
+    applied = next((each for each in recorder.weights if each.shape == weight.shape), None)
+    if applied is None or torch.allclose(applied, weight.to(applied), rtol=0, atol=0, equal_nan=True):
+        return None
+    return applied
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    methods = [getattr(type(module), name, nn.Linear.forward) for name in ("forward", "_conv_forward")]
+    return isinstance(module, nn.Linear | _ConvNd) and any(method.__module__ not in _TORCHS for method in methods)
+
+
+class _AppliedWeights(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights: list[Tensor] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) in _PRODUCTS:
+            self.weights.append(args[1] if len(args) > 1 else kwargs["weight"])
+        return func(*args, **kwargs or {})
