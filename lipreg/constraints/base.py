@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,7 @@ class Constraint(ABC):
 
     def __init__(self, model: nn.Module, bounds: Mapping[Layer, float]) -> None:
         self._model = model
+        self._known_modules = WeakSet(model.modules())
         self._fsdp_modules = [module for module in model.modules() if hasattr(module, "reshard")]
         self._reshard()
         self._free = {layer.name: reason for layer in bounds if (reason := obstacle(layer))}
@@ -241,7 +243,18 @@ class Constraint(ABC):
         if optimizer not in self._owned or self._owned[optimizer][0] != layout:
             ids = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
             self._owned[optimizer] = layout, [slot for slot in self._slots if id(slot.layer.parameter) in ids]
+            self._report_late_layers()
         return self._owned[optimizer][1]
+
+    def _report_late_layers(self) -> None:
+        late = [layer for layer in find_layers(self._model) if layer.module not in self._known_modules]
+        if late:
+            self._known_modules.update(layer.module for layer in late)
+            warnings.warn(
+                f"These layers were added during training, and are left free: {abridged(each.name for each in late)}. "
+                "Build them before it starts, frozen or in no optimizer until they are needed.",
+                stacklevel=2,
+            )
 
     def _trainable(self, optimizer: Optimizer) -> list[Slot]:
         return [slot for slot in self._slots_of(optimizer) if slot.layer.parameter.requires_grad]

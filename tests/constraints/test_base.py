@@ -329,3 +329,12 @@ def test_a_weight_that_is_frozen_between_backward_and_step_is_held(constrain, st
             optimizer.step()
             assert model[0].weight.requires_grad != freezes
     assert_identical(*models)
+
+
+@each_l2
+def test_a_layer_that_is_added_during_training_is_reported(constrain):
+    model = small_cnn()
+    constrain(model, optimizer := adam(model))
+    optimizer.add_param_group({"params": list(model.append(nn.Linear(3, 3))[-1].parameters())})
+    with pytest.warns(UserWarning, match="added during training, and are left free: 7"):
+        train(model, optimizer)
