@@ -40,10 +40,10 @@ REDUCED = {
             "max_eval_rows": 1_000,
             "val_split": 0.05,
         },
-        model_args={"lr": 5e-4, "milestones": (10,)},
+        model_args={"lr": 5e-4, "milestones": (8,)},
         trainer_args={"precision": "bf16-mixed"},
-        methods=methods(2, 6, 20, 60, 200),
-        epochs=12,
+        methods=methods(3, 12, 48, 192),
+        epochs=10,
     )
 }
 
