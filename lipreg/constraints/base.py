@@ -118,8 +118,9 @@ class Constraint(ABC):
         self._distributed = False
         for slot in self._held:
             slot.settled = False
+        intact = [slot for slot in self._held if not slot.layer.is_computed]
         try:
-            self._settle([slot for batch in batches(list(self._held)) if not batch.sharded for slot in batch.slots])
+            self._settle([slot for batch in batches(intact) if not batch.sharded for slot in batch.slots])
         finally:
             self.detach()
 
@@ -257,11 +258,11 @@ class Constraint(ABC):
             )
 
     def _trainable(self, optimizer: Optimizer) -> list[Slot]:
-        return [slot for slot in self._slots_of(optimizer) if slot.layer.parameter.requires_grad]
+        return [slot for slot in self._slots_of(optimizer) if slot.parameter.requires_grad]
 
     def _updated(self, optimizer: Optimizer) -> list[Slot]:
         """An optimizer moves whatever has a gradient, even if it was frozen since, as StyleGAN's loop does."""
-        return [s for s in self._slots_of(optimizer) if (w := s.layer.parameter).requires_grad or w.grad is not None]
+        return [s for s in self._slots_of(optimizer) if (w := s.parameter).requires_grad or w.grad is not None]
 
     def _hold(self, slots: Iterable[Slot]) -> list[Slot]:
         new = []

@@ -48,6 +48,16 @@ class Slot:
     raw: bool = False
 
     @property
+    def parameter(self) -> Tensor:
+        """The layer's parameter, which pruning or a parametrization may have taken away since the start."""
+        if (parameter := self.layer.parameter) is None:
+            raise RuntimeError(
+                f"The layer {self.layer.name!r} was pruned or parametrized while under a constraint, which can then "
+                "no longer hold it. Leave it out of one of the two, or prune after training."
+            )
+        return parameter
+
+    @property
     def bound(self) -> float:
         """A layer that starts at zero has no scale to be relative to, and is left free."""
         if self.reference is None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from reference import true_norm
 from sklearn.datasets import load_digits
@@ -229,3 +229,10 @@ def test_a_head_that_is_replaced_between_fits_starts_afresh():
     expected = callback.bounds | {"net.6": true_norm(model.net[6], 2, (36,))}
     trainer(callback, max_epochs=1).fit(model, loader())
     assert callback.bounds == pytest.approx(expected, rel=1e-4)
+
+
+@each
+def test_pruning_a_constrained_layer_is_refused_with_the_reason(make):
+    pruning = ModelPruning("l1_unstructured", parameter_names=["weight"])
+    with pytest.raises(RuntimeError, match=r"'net\.0' was pruned or parametrized while under a constraint"):
+        trainer(make(), pruning).fit(Plain(), loader())
