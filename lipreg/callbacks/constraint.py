@@ -172,7 +172,10 @@ def _settle_for_checkpoint(model: LightningModule, prefix: str, keep_vars: bool)
 
 def _example_input(trainer: Trainer) -> Any:
     model = trainer.lightning_module
-    if model.example_input_array is None or any(map(is_sharded, model.parameters())):
+    # Where the model prepares its batches in these hooks, the example is raw too: the first step tells the sizes.
+    hooks = (model.on_before_batch_transfer, model.transfer_batch_to_device, model.on_after_batch_transfer)
+    is_raw = any(not hook.__qualname__.startswith("DataHooks.") for hook in hooks)
+    if model.example_input_array is None or is_raw or any(map(is_sharded, model.parameters())):
         return None
     example = move_data_to_device(trainer.precision_plugin.convert_input(model.example_input_array), model.device)
     return tuple(example) if isinstance(example, list) else example

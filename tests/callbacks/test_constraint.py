@@ -236,3 +236,15 @@ def test_pruning_a_constrained_layer_is_refused_with_the_reason(make):
     pruning = ModelPruning("l1_unstructured", parameter_names=["weight"])
     with pytest.raises(RuntimeError, match=r"'net\.0' was pruned or parametrized while under a constraint"):
         trainer(make(), pruning).fit(Plain(), loader())
+
+
+@each
+def test_an_example_that_the_models_hooks_prepare_is_not_fed_raw(make):
+    class Converting(Plain):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch.float() if torch.is_tensor(batch) else batch
+
+    model = Converting()
+    model.example_input_array = torch.zeros(1, 1, 6, 6, dtype=torch.uint8)
+    trainer(make(), enable_model_summary=True, max_epochs=1).fit(model, loader())
+    assert worst_norm(model.state_dict()) == pytest.approx(1, rel=1e-2)
