@@ -36,8 +36,8 @@ def idx_files():
     files = {}
     for part, count in (("train", 50), ("t10k", 20)):
         labels = np.arange(count, dtype=np.uint8) % 10
-        files[f"{part}-images-idx3-ubyte.gz"] = gzip.compress(bytes(16) + labels.repeat(784).tobytes())
-        files[f"{part}-labels-idx1-ubyte.gz"] = gzip.compress(bytes(8) + labels.tobytes())
+        files[f"{part}-images-idx3-ubyte.gz"] = gzip.compress(bytes(16) + labels.repeat(784).tobytes(), mtime=0)
+        files[f"{part}-labels-idx1-ubyte.gz"] = gzip.compress(bytes(8) + labels.tobytes(), mtime=0)
     return files
 
 
