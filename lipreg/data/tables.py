@@ -1,6 +1,7 @@
 """Users' tables: choose the rows and columns that a model can learn from."""
 
 import os
+import re
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,6 +18,7 @@ from lipreg.data.targets import FEW_VALUES
 
 Table: TypeAlias = str | os.PathLike | pd.DataFrame
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
+_IDENTIFIER = re.compile(r"(?i:(^|[\W_])id|^index|^unnamed: 0)$|[a-z]I[dD]$")
 
 
 def read_table(source: Table, columns: Columns) -> Examples:
@@ -112,11 +114,17 @@ def _refuse_totals(table: pd.DataFrame) -> None:
 
 
 def _is_usable(column: pd.Series) -> bool:
-    """Text that hardly ever repeats is a name or a comment: as categories, it could only be learnt by heart."""
+    """Leave out row numbers, and text that hardly ever repeats, such as names: it could only be learnt by heart."""
     if column.dtype == "category" and column.nunique() > max(FEW_VALUES, column.count() / 2):
         rank_zero_warn(
             f"Column {column.name!r} is left out: it holds text that seldom repeats, such as "
             f"{column.dropna().iloc[0]!r}. Write it as plain numbers, or add it to categorical or drop."
+        )
+        return False
+    if _IDENTIFIER.search(str(column.name)) and column.nunique() == len(column) > FEW_VALUES:
+        rank_zero_warn(
+            f"Column {column.name!r} is left out: it seems to number the rows, which in a sorted table gives the "
+            "target away. Add it to drop, or rename it to use it."
         )
         return False
     return bool(column.notna().any())

@@ -142,6 +142,13 @@ def test_names_and_row_numbers_are_left_out_with_a_warning(people):
         assert ready("people.csv").feature_names == ["age", "city=a", "city=b", "member=False", "member=True"]
 
 
+@pytest.mark.parametrize("name", ["Id", "customer_id", "PassengerId", "index", "Unnamed: 0"])
+def test_an_identifier_cannot_give_away_the_target_of_a_sorted_table(people, name):
+    table = people[["label"]].sort_values("label").assign(**{name: range(60)}, paid=range(60), shop_id=[1, 2, 3] * 20)
+    with pytest.warns(UserWarning, match=f"'{name}' is left out"):
+        assert ready(table).feature_names == ["paid", "shop_id"]
+
+
 def test_categories_and_fill_values_come_from_training_rows_alone(people):
     numbered = ready(people.assign(age=range(60)), standardize=False)
     train, val = (split.x[:, 0].long().tolist() for split in (numbered.train, numbered.val))
