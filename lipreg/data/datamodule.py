@@ -147,7 +147,7 @@ class NoisyDataModule(LightningDataModule):
 
         self._fit_encoder(examples, train)
         if self.classes is None:
-            self._target_scaler = Standardizer(y[train], scale=self.standardize)
+            self._target_scaler = Standardizer(y[train], scale=self.standardize, clip=False)
             y = self._target_scaler(y)
         self.train, self.val, self.test = (
             Samples(self._encode(examples.x.take(rows, axis=0)), torch.from_numpy(y[rows]), self._encoder.pixels)

@@ -17,16 +17,19 @@ MAX_CATEGORIES = 100
 class Standardizer:
     """Gives each column zero mean and unit deviation, and a missing value the mean. A constant column becomes zero.
 
-    With ``scale=False`` it only fills missing values.
+    With ``scale=False`` it only fills missing values. A column that is constant in training has no known unit, so with
+    ``clip`` any other value in it counts as one deviation at most.
     """
 
-    def __init__(self, train: np.ndarray, scale: bool = True) -> None:
+    def __init__(self, train: np.ndarray, scale: bool = True, clip: bool = True) -> None:
         known = ~np.isnan(train)
         count = np.maximum(known.sum(0), 1)
         self.mean = train.sum(0, dtype=np.float64, where=known) / count
         squares = train - self.mean
         std = np.sqrt(np.square(squares, out=squares).sum(0, where=known) / count)
-        self.std = np.where(std > 1e-11 * np.abs(self.mean), std, 1.0)  # below that, it is the mean's rounding error
+        varies = std > 1e-11 * np.abs(self.mean)  # below that, it is the mean's rounding error
+        self.std = np.where(varies, std, 1.0)
+        self.clipped = np.flatnonzero(~varies & clip)
         self.scale = scale
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
@@ -34,6 +37,7 @@ class Standardizer:
         if self.scale:
             x -= self.mean
             x /= self.std
+            x[..., self.clipped] = x[..., self.clipped].clip(-1, 1)
         return np.ascontiguousarray(x, dtype=np.float32)
 
     def invert(self, x: np.ndarray) -> np.ndarray:

@@ -159,6 +159,12 @@ def test_categories_and_fill_values_come_from_training_rows_alone(people):
     np.testing.assert_array_equal(data.train.x[:, 1:], pd.get_dummies(people["city"][train]))
 
 
+def test_a_column_that_is_constant_in_training_cannot_swamp_the_others(people):
+    data = ready(people.assign(gain=0.0))
+    new = people.head(3).assign(gain=[0, 99_999, -99_999])
+    assert data.transform(new)[:, data.feature_names.index("gain")].tolist() == [0, 1, -1]
+
+
 def test_noise_stays_off_categories(people):
     clean, noisy = ready(people), ready(people, noise=2.0)
     assert (clean.train.x[:, 0] != noisy.train.x[:, 0]).all()
