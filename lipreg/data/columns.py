@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from lightning.pytorch.utilities import rank_zero_warn
 from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype, is_timedelta64_dtype
 
 from lipreg.data.numbers import NO_NUMBER, parse_numbers
@@ -56,12 +55,17 @@ def interpret(column: pd.Series, decimal: str | None, *, numeric: bool = False) 
     numbers = pd.Series(per_row(values, np.nan), column.index, name=column.name)
     looks_numeric = per_row(values.notna() | text.str.fullmatch(r"[-+(]?[0-9][0-9.,]*[-)]?"), False)
     if not numeric and 2 * looks_numeric.sum() < present.sum():
-        _warn_of_case(column.name, text)
         return categories
     _refuse(
         column, present & numbers.isna().to_numpy(), "cannot be read like the column's numbers. Correct it, set decimal"
     )
     return interpret(numbers, decimal)
+
+
+def case_twins(column: pd.Series) -> list[str]:
+    """Return the first few categories that differ from another only in case."""
+    names = column.cat.categories
+    return list(names[names.str.casefold().duplicated(keep=False)][:6])
 
 
 def _refuse(column: pd.Series, faulty: pd.Series | np.ndarray, fault: str) -> None:
@@ -70,11 +74,4 @@ def _refuse(column: pd.Series, faulty: pd.Series | np.ndarray, fault: str) -> No
         raise ValueError(
             f"Column {column.name!r}, row {column.index[first]}: {str(column.iloc[first])!r} {fault}, "
             "or add the column to categorical or drop."
-        )
-
-
-def _warn_of_case(name: object, text: pd.Series) -> None:
-    if len(twins := text[text.str.casefold().duplicated(keep=False)]):
-        rank_zero_warn(
-            f"Column {name!r} has values that differ only in case, and count as different: {list(twins)[:6]}."
         )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lipreg.data.columns import as_categories, interpret
+from lipreg.data.columns import as_categories, case_twins, interpret
 from lipreg.data.examples import Columns, Examples
 from lipreg.data.memory import require_memory
 from lipreg.data.numbers import MISSING
@@ -42,10 +42,18 @@ def read_table(source: Table, columns: Columns) -> Examples:
     target = read(columns.target)
     if target.isna().any():
         raise ValueError(f"The target {columns.target!r} has no number in row {target.isna().idxmax()}.")
+    if target.dtype == "category" and columns.target not in columns.categorical and (twins := case_twins(target)):
+        raise ValueError(
+            f"The target {columns.target!r} has labels that differ only in case: {twins}. Correct them, or add the "
+            "target to categorical if they are different classes."
+        )
     features = {name: read(name) for name in table if name not in (columns.target, *columns.drop)}
     features = {name: column for name, column in features.items() if name in columns.categorical or _is_usable(column)}
     if not features:
         raise ValueError(f"The table has no usable column beside the target {columns.target!r}.")
+    for name, column in features.items():
+        if column.dtype == "category" and name not in columns.categorical and (twins := case_twins(column)):
+            rank_zero_warn(f"Column {name!r} has values that differ only in case, and count as different: {twins}.")
     return Examples(pd.DataFrame(features), _target_values(target))
 
 

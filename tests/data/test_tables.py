@@ -94,6 +94,7 @@ def test_grouped_numbers_are_read_exactly(cents, marks):
         ("x,label\n01/02/2024,a\n02/02/2024,b\n", {}, "row 2: '01/02/2024' may be a date of any order"),
         ("x,label\na,1\nb,2\nTotal,3\n", {}, "seems to sum up the others"),
         ("x,label\n" + "".join(f"1,{i % 25}\n" for i in range(50)), {}, "could be classes or amounts"),
+        (PLAIN.replace(",,yes", ",,Yes"), {}, r"differ only in case: \['Yes', 'yes'\]"),
         ("x,label\n", {}, "no row with a value"),
         ("", {}, "two or more columns"),
     ],
@@ -126,6 +127,12 @@ def test_rows_without_a_label_are_left_out_unless_the_label_is_declared():
     with pytest.warns(UserWarning, match="1 of 3 rows are left out, first row 3"):
         assert read_table(path, Columns("label")).y.tolist() == ["EU", "None"]
     assert read_table(path, Columns("label", categorical=("label",))).y.tolist() == ["EU", "NA", "None"]
+
+
+def test_values_that_differ_in_case_stay_apart_in_a_feature_or_a_declared_target():
+    with pytest.warns(UserWarning, match="'x' has values that differ only in case"):
+        examples = read_table(csv("x,label\nb,a\nB,A\n"), Columns("label", categorical=("label",)))
+    assert (examples.x["x"].tolist(), examples.y.tolist()) == (["b", "B"], ["a", "A"])
 
 
 @pytest.fixture
