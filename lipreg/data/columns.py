@@ -26,6 +26,16 @@ def as_categories(column: pd.Series) -> pd.Series:
     )
 
 
+def as_known_categories(column: pd.Series, known: pd.Index) -> pd.Series:
+    """Read categories as ``known`` spells them: pandas turns a file's ``007`` and ``7.0`` into the number 7."""
+    column = as_categories(column)
+    numbers = pd.Series(pd.to_numeric(known, errors="coerce"), known).dropna().drop_duplicates(keep=False)
+    spelling = dict(zip(numbers, numbers.index, strict=True))
+    new = column.cat.categories.difference(known)
+    renamed = {name: spelling.get(value, name) for name, value in zip(new, pd.to_numeric(new, "coerce"), strict=True)}
+    return column.map(lambda name: renamed.get(name, name), na_action="ignore").astype("category")
+
+
 def interpret(column: pd.Series, decimal: str | None, *, numeric: bool = False) -> pd.Series:
     """Return the column as floats if most of it is numbers or dates, or if ``numeric``; otherwise as categories."""
     if is_datetime64_any_dtype(column):

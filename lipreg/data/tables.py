@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lipreg.data.columns import as_categories, case_twins, interpret
+from lipreg.data.columns import as_categories, as_known_categories, case_twins, interpret
 from lipreg.data.examples import Columns, Examples
 from lipreg.data.memory import require_memory
 from lipreg.data.numbers import MISSING
@@ -65,7 +65,9 @@ def read_like(source: Table, reference: pd.DataFrame, columns: Columns) -> pd.Da
         raise ValueError(f"The new rows lack the columns {missing}.")
     return pd.DataFrame(
         {
-            name: as_categories(table[name]) if name in categories else interpret(table[name], decimal, numeric=True)
+            name: as_known_categories(table[name], reference[name].cat.categories)
+            if name in categories
+            else interpret(table[name], decimal, numeric=True)
             for name in reference
         }
     )

@@ -189,6 +189,15 @@ def test_new_rows_are_prepared_like_the_old(people):
         data.transform(new.drop(columns="city"))
 
 
+@pytest.mark.parametrize("spelling", ["0{}", "{}.0"])
+def test_new_rows_keep_their_categories_when_pandas_has_made_numbers_of_them(people, spelling):
+    path = csv(people.assign(city=[spelling.format(i % 3) for i in range(60)]).to_csv(index=False))
+    data = ready(path, categorical="city")
+    assert torch.equal(data.transform(pd.read_csv(path)), data.transform(path))
+    assert not data.transform(people.assign(city=[None, 9] * 30))[:, 1:4].any()
+    assert not data.transform(people.assign(city=None))[:, 1:4].any()
+
+
 def test_a_continuous_target_is_standardized(people):
     data = ready(people.assign(label=np.linspace(1e5, 9e5, 60)))
     assert data.num_classes is None
