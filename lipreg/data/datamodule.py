@@ -164,7 +164,7 @@ class NoisyDataModule(LightningDataModule):
             from lipreg.data.tables import read_like
 
             assert self._examples is not None
-            rows = read_like(rows, self._examples.x, self.columns)
+            rows = read_like(rows, self._examples, self.columns)
         else:
             rows = from_arrays(rows, np.zeros(len(rows))).x
         return as_input(self._encoder(rows), self._encoder.pixels)

@@ -29,6 +29,7 @@ class Examples:
         held_out: How many rows before those are kept out of training by custom.
         val_split: Where validation rows come from unless the user says: None means the held-out rows.
         augment: Whether training uses crops and flips unless the user says.
+        decimal: The decimal mark that a text table used, if it showed one.
     """
 
     x: np.ndarray | DataFrame
@@ -41,6 +42,7 @@ class Examples:
     held_out: int = 0
     val_split: float | Literal["half_test"] | None = 0.2
     augment: bool = False
+    decimal: str | None = None
 
 
 @dataclass(frozen=True)

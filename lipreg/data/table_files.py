@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
@@ -57,6 +58,11 @@ def read_csv(path: Path, known_column: str | None, columns: Columns) -> tuple[pd
                 skipinitialspace=True,
                 low_memory=False,
             )
+            if any(
+                cells.astype(str).str.contains("\n").any() for _, cells in table.select_dtypes(exclude="number").items()
+            ):
+                file.seek(0)
+                _refuse_stray_quotes(file, delimiter, path)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
     except (csv.Error, pd.errors.ParserError, gzip.BadGzipFile, EOFError) as error:
@@ -67,6 +73,16 @@ def read_csv(path: Path, known_column: str | None, columns: Columns) -> tuple[pd
             f"Row {too_long.argmax() + skipped + 1} of {path} has more than the header's {len(names)} cells."
         )
     return table.set_axis(names, axis=1).set_axis(range(skipped + 1, skipped + 1 + len(table))), decimal
+
+
+def _refuse_stray_quotes(lines: Iterable[str], delimiter: str, path: Path) -> None:
+    """A cell may span lines. But pandas also joins all the rows between two stray quotes into one."""
+    reader, complete = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    try:
+        for _ in reader:
+            complete = reader.line_num
+    except csv.Error as error:
+        raise ValueError(f"Line {complete + 1} of {path} opens a quote that is not properly closed.") from error
 
 
 def _find_header(head: str, known_column: str | None) -> tuple[str, int, list[str]]:

@@ -54,13 +54,15 @@ def read_table(source: Table, columns: Columns) -> Examples:
     for name, column in features.items():
         if column.dtype == "category" and name not in columns.categorical and (twins := case_twins(column)):
             rank_zero_warn(f"Column {name!r} has values that differ only in case, and count as different: {twins}.")
-    return Examples(pd.DataFrame(features), _target_values(target))
+    return Examples(pd.DataFrame(features), _target_values(target), decimal=decimal)
 
 
-def read_like(source: Table, reference: pd.DataFrame, columns: Columns) -> pd.DataFrame:
-    """Read new rows into the columns of ``reference``, each with the meaning that it has there."""
+def read_like(source: Table, known: Examples, columns: Columns) -> pd.DataFrame:
+    """Read new rows into the columns of ``known``, each with the meaning, and the decimal mark, that it has there."""
+    reference = known.x
+    assert isinstance(reference, pd.DataFrame)
     categories = tuple(reference.select_dtypes("category"))
-    table, decimal = _open(source, reference.columns[0], Columns(None, columns.drop, categories, columns.decimal))
+    table, decimal = _open(source, reference.columns[0], Columns(None, columns.drop, categories, known.decimal))
     if missing := [name for name in reference if name not in table]:
         raise ValueError(f"The new rows lack the columns {missing}.")
     return pd.DataFrame(

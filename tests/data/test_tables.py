@@ -117,6 +117,17 @@ def test_the_header_is_found_above_labels_of_its_own_name_and_on_very_long_lines
     assert list(read_table(csv(",".join(names) + ",y\n" + "1," * 150 + "a\n"), Columns("y")).x) == names
 
 
+def test_stray_quotes_cannot_swallow_rows_but_a_cell_may_span_lines():
+    with pytest.raises(ValueError, match=r"Line 3 of table\.csv opens a quote"):
+        read_table(csv('x,note,label\n1,a,0\n2,"b,1\n3,c,0\n4,"d,1\n5,e,0\n'), Columns("label"))
+    assert read_table(csv('x,note,label\n1,"a,\nb",0\n2,c,1\n'), Columns("label")).y.tolist() == [0, 1]
+
+
+def test_new_rows_have_the_decimal_mark_of_the_old():
+    data = ready(csv("x\tz\tlabel\n" + "".join(f"{i}.000,5\t{i}\t{i % 2}\n" for i in range(1, 21))))
+    assert torch.equal(data.transform(csv("x\tz\n5.234\t1\n")), data.transform(pd.DataFrame({"x": [5234], "z": [1]})))
+
+
 def test_dates_count_days_and_declared_categories_stay_text():
     table = read_table(csv("day,zip,y\n1970-01-02,007,1\n1970-02-01T12:00,7,2\n"), Columns("y", categorical=("zip",))).x
     assert (table["day"].tolist(), table["zip"].tolist()) == ([1, 31.5], ["007", "7"])
