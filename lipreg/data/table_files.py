@@ -3,7 +3,8 @@
 import csv
 import gzip
 import io
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
@@ -38,6 +39,7 @@ def read_csv(path: Path, known_column: str | None, columns: Columns) -> tuple[pd
         with opener(path, "rt", encoding="utf-8-sig") as file:
             head = file.read(_HEAD) + file.readline(16 * _HEAD)
             delimiter, skipped, names = _find_header(head, known_column)
+            names = respelled(names, [*columns.drop, *columns.categorical])
             cells_per_character = len(names) * (head.count("\n") + 1) / len(head)
             _require_memory(path, 1 + 8 * min(1, cells_per_character))
             body = list(csv.reader(io.StringIO(head), delimiter=delimiter))[skipped:]
@@ -96,11 +98,18 @@ def _find_header(head: str, known_column: str | None) -> tuple[str, int, list[st
     # A title fills fewer cells than the header. The first cell does not count: above row numbers it is empty.
     rows.sort(key=lambda row: (-sum(map(bool, row[2][1:])), row[1]))
     for row in rows:
-        if known_column in row[2] and sum(map(bool, row[2])) > 1:
+        if known_column in respelled(row[2], [known_column]) and sum(map(bool, row[2])) > 1:
             return row
     if not rows or sum(map(bool, rows[0][2])) < 2:
         raise ValueError("The table needs two or more columns, separated by commas, semicolons, tabs or bars.")
     raise unknown_column("target", known_column, rows[0][2])
+
+
+def respelled(names: Sequence[str], wanted: Iterable[str | None]) -> list[str]:
+    """Give a column the spelling that the user asks for, if no other column's name differs from it only in case."""
+    spellings = {name.casefold(): name for name in wanted if isinstance(name, str)}
+    counts = Counter(name.casefold() for name in names)
+    return [spellings.get(key, name) if counts[key := name.casefold()] == 1 else name for name in names]
 
 
 def unknown_column(argument: str, name: str | None, names: list[str]) -> ValueError:

@@ -13,7 +13,7 @@ from lipreg.data.columns import as_categories, as_known_categories, case_twins, 
 from lipreg.data.examples import Columns, Examples
 from lipreg.data.memory import require_memory
 from lipreg.data.numbers import MISSING
-from lipreg.data.table_files import read_csv, read_parquet, unknown_column
+from lipreg.data.table_files import read_csv, read_parquet, respelled, unknown_column
 from lipreg.data.targets import FEW_VALUES
 
 Table: TypeAlias = str | os.PathLike | pd.DataFrame
@@ -23,7 +23,7 @@ _IDENTIFIER = re.compile(r"(?i:(^|[\W_])id|^index|^unnamed: 0)$|[a-z]I[dD]$")
 
 def read_table(source: Table, columns: Columns) -> Examples:
     """Read the target, and every other column that is not dropped as floats or categories."""
-    table, decimal = _open(source, columns.target, columns)
+    table, decimal = _open(source, [columns.target, *columns.drop, *columns.categorical], columns)
     for argument, names in {
         "target": [columns.target],
         "drop": columns.drop,
@@ -62,7 +62,7 @@ def read_like(source: Table, known: Examples, columns: Columns) -> pd.DataFrame:
     reference = known.x
     assert isinstance(reference, pd.DataFrame)
     categories = tuple(reference.select_dtypes("category"))
-    table, decimal = _open(source, reference.columns[0], Columns(None, columns.drop, categories, known.decimal))
+    table, decimal = _open(source, list(reference.columns), Columns(None, columns.drop, categories, known.decimal))
     if missing := [name for name in reference if name not in table]:
         raise ValueError(f"The new rows lack the columns {missing}.")
     return pd.DataFrame(
@@ -75,8 +75,8 @@ def read_like(source: Table, known: Examples, columns: Columns) -> pd.DataFrame:
     )
 
 
-def _open(source: Table, known_column: str | None, columns: Columns) -> tuple[pd.DataFrame, str | None]:
-    """Return the table with its columns named by text, and its decimal mark."""
+def _open(source: Table, wanted: list[str | None], columns: Columns) -> tuple[pd.DataFrame, str | None]:
+    """Return the table with its columns named by text, and its decimal mark. The first wanted name finds the header."""
     decimal = columns.decimal
     if isinstance(source, pd.DataFrame):
         require_memory(8 * source.size, "The DataFrame")
@@ -84,9 +84,9 @@ def _open(source: Table, known_column: str | None, columns: Columns) -> tuple[pd
     elif (path := Path(source).expanduser()).suffix.lower() == ".parquet":
         table = read_parquet(path).reset_index(drop=True)
     else:
-        table, decimal = read_csv(path, known_column, columns)
+        table, decimal = read_csv(path, wanted[0], columns)
         table = table.dropna(how="all")
-    table = table.rename(columns=lambda name: str(name).strip())
+    table = table.set_axis(respelled([str(name).strip() for name in table.columns], wanted), axis=1)
     if table.loc[:, table.columns == ""].notna().any(axis=None):
         rank_zero_warn("A column without a name, such as a row number, is left out.")
     table = table.loc[:, table.columns != ""]

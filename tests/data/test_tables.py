@@ -79,7 +79,7 @@ def test_grouped_numbers_are_read_exactly(cents, marks):
     ("text", "options", "message"),
     [
         (PLAIN, {"target": None}, "target must name a column, got None. The columns are: 'income', 'city', 'label'"),
-        (PLAIN, {"target": "Label"}, "target must name a column, got 'Label'"),
+        (PLAIN, {"target": "lable"}, "target must name a column, got 'lable'"),
         (PLAIN, {"drop": ["town"]}, "drop must name a column, got 'town'"),
         (PLAIN, {"drop": ["income", "city"]}, "no usable column"),
         (PLAIN.replace("7,", "about 7,"), {}, "Column 'income', row 5: 'about 7' cannot be read"),
@@ -115,6 +115,13 @@ def test_the_header_is_found_above_labels_of_its_own_name_and_on_very_long_lines
         assert read_table(csv(",x,spam\n0,1,ham\n1,2,spam\n"), Columns("spam")).y.tolist() == ["ham", "spam"]
     names = [f"{'x' * 1000}{i}" for i in range(150)]
     assert list(read_table(csv(",".join(names) + ",y\n" + "1," * 150 + "a\n"), Columns("y")).x) == names
+
+
+def test_a_column_is_found_in_any_case_unless_that_is_ambiguous():
+    examples = read_table(csv("ID,Zip,LABEL\n1,007,0\n2,07,1\n"), Columns("label", ("id",), ("zip",)))
+    assert (examples.x.to_dict("list"), examples.y.tolist()) == ({"zip": ["007", "07"]}, [0, 1])
+    with pytest.raises(ValueError, match="The columns are: 'Label', 'LABEL'"):
+        read_table(csv("Label,LABEL\n0,1\n"), Columns("label"))
 
 
 def test_stray_quotes_cannot_swallow_rows_but_a_cell_may_span_lines():
