@@ -2,7 +2,7 @@
 
 import math
 import threading
-from functools import cache
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
@@ -10,8 +10,9 @@ from torch import Tensor
 from .precision import at_least_single
 
 _SMALL = 2**15  # elements below which the number of calls matters more than the memory that they touch
-_CHUNK = 2**19  # elements whose absolute values are still in the CPU's cache when they are summed
+_CHUNK = 2**20  # elements whose absolute values are still in the CPU's cache when they are summed
 _BANDS = 8
+_BANDED = 2**19  # elements from which a matrix-vector product gains from every core
 
 
 def absolute_sums(blocks: Tensor, rows: bool, tap_axes: int = 0) -> Tensor:
@@ -27,9 +28,11 @@ def absolute_sums(blocks: Tensor, rows: bool, tap_axes: int = 0) -> Tensor:
     if blocks.numel() <= _CHUNK:
         sums = _absolute(blocks).sum(axes, keepdim=True, dtype=dtype)
     else:
-        chunks = blocks.split(max(1, _CHUNK * blocks.shape[row] // blocks.numel()), row)
-        parts = torch.cat([_absolute(chunk).sum(axes, keepdim=True, dtype=dtype) for chunk in chunks], row)
-        sums = parts if rows else parts.sum(row, keepdim=True)
+        # A chunk takes rows from every band, so that each core stays with the part of the weight that it has cached.
+        bands = blocks.unflatten(row, (math.gcd(blocks.shape[row], _BANDS), -1))
+        chunks = bands.split(max(1, _CHUNK * bands.shape[row] // bands.numel()), row)
+        parts = (_absolute(chunk).sum(axes, keepdim=True, dtype=dtype) for chunk in chunks)
+        sums = torch.cat(list(parts), row).flatten(row - 1, row) if rows else reduce(Tensor.add_, parts).sum(row - 1)
     return sums.sum(taps, keepdim=True) if taps and not rows else sums
 
 
@@ -57,7 +60,7 @@ def inner_product(a: Tensor, b: Tensor) -> Tensor:
 
 def _bands(matrix: Tensor) -> Tensor | None:
     """A large matrix as a batch of bands of rows. On some CPUs MKL gives ``mv`` one core, and a batch all of them."""
-    if matrix.numel() < _CHUNK or not matrix.is_cpu:
+    if matrix.numel() < _BANDED or not matrix.is_cpu:
         return None
     return matrix.unflatten(0, (math.gcd(len(matrix), _BANDS), -1))
 
@@ -65,7 +68,7 @@ def _bands(matrix: Tensor) -> Tensor | None:
 def _absolute(chunk: Tensor) -> Tensor:
     """``|chunk|``, valid until the next call. A new temporary would often be paged in again at each step."""
     size = chunk.numel()
-    if size <= _SMALL or size > _CHUNK or chunk.requires_grad or not chunk.is_contiguous():
+    if size <= _SMALL or size > _CHUNK or chunk.requires_grad or chunk.stride(-1) != 1:
         return chunk.abs()
     return torch.abs(chunk, out=_scratch(chunk.dtype, threading.get_ident())[:size].view_as(chunk))
 
