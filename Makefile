@@ -14,7 +14,7 @@ test: .venv/installed-dev docs
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 docs: .venv/installed-dev
-	$(BIN)/mkdocs build --strict --quiet
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
