@@ -15,8 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lipreg import LipschitzProjection, NoisyDataModule, layer_norms
+from lipreg.layers import find_layers, sized_operators
 from lipreg.models import Classifier
-from lipreg.norms import Convolution, find_layers, sized_operators
+from lipreg.norms import Convolution
 
 MODEL = "resnet18.a1_in1k"
 

@@ -7,9 +7,9 @@ from .callbacks.monitor import ComplexityMonitor as ComplexityMonitor
 from .callbacks.projection import LipschitzProjection as LipschitzProjection
 from .callbacks.spectral_normalization import SpectralNormalization as SpectralNormalization
 from .data import NoisyDataModule as NoisyDataModule
+from .layers import layer_norms as layer_norms
+from .layers import operator_norm as operator_norm
 from .mixins import DARC1Mixin as DARC1Mixin
 from .mixins import JacobianMixin as JacobianMixin
 from .mixins import L2Mixin as L2Mixin
 from .mixins import LCNNMixin as LCNNMixin
-from .norms import layer_norms as layer_norms
-from .norms import operator_norm as operator_norm

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from benchmarks.speed.harness import Contenders, Row, faster
 from lipreg import layer_norms
-from lipreg.norms import Convolution, find_layers, sized_operators
+from lipreg.layers import find_layers, sized_operators
+from lipreg.norms import Convolution
 
 GRAM_STEPS = 7  # the fewest that bring every layer within 1% of the SVD
 

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import tree_leaves
 
-from lipreg.norms import evaluating
+from lipreg.layers import evaluating
 
 # These read the shape of their input, and none of its values.
 _SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "new_empty", "new_full", "new_ones", "new_zeros"}

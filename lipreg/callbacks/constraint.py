@@ -13,7 +13,7 @@ from torch import nn
 from typing_extensions import override
 
 from lipreg.constraints import Constraint
-from lipreg.norms import find_layers, is_sharded
+from lipreg.layers import find_layers, is_sharded
 
 _REFUSED_STRATEGIES = {
     "DeepSpeedStrategy": "its master weights would overwrite the constrained ones",

@@ -14,7 +14,7 @@ from lipreg.callbacks.sample import Unpack, as_pair, draw_batches, fixed_randomn
 from lipreg.functional import Complexity, complexity
 from lipreg.functional.outputs import Pair
 from lipreg.functional.weights import select_layers
-from lipreg.norms import Selectors, as_selectors
+from lipreg.layers import Selectors, as_selectors
 
 
 class ComplexityMonitor(Callback):

@@ -5,7 +5,8 @@ from typing_extensions import override
 
 from lipreg.constraints import Projection, ProjectionSettings
 from lipreg.constraints.settings import Bound, Method
-from lipreg.norms import Order, Selectors
+from lipreg.layers import Selectors
+from lipreg.norms import Order
 
 from .constraint import ConstraintCallback
 

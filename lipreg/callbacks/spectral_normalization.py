@@ -5,7 +5,7 @@ from typing_extensions import override
 
 from lipreg.constraints import Normalization, SpectralSettings
 from lipreg.constraints.settings import ITERATIONS, ConvNorm
-from lipreg.norms import Selectors
+from lipreg.layers import Selectors
 
 from .constraint import ConstraintCallback
 

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lipreg.norms import InputSizes, Layer, abridged, converge, find_layers, largest, run_example
+from lipreg.checks import abridged
+from lipreg.layers import InputSizes, Layer, find_layers, largest, run_example
+from lipreg.norms import converge
 
 from . import replicas
 from .claims import claim, release

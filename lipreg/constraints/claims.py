@@ -3,7 +3,7 @@
 import gc
 from weakref import WeakKeyDictionary
 
-from lipreg.norms import Layer
+from lipreg.layers import Layer
 
 _claims: WeakKeyDictionary[object, set[tuple[int, int | None]]] = WeakKeyDictionary()
 

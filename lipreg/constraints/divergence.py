@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lipreg.norms import abridged
+from lipreg.checks import abridged
 
 from .slots import Slot
 

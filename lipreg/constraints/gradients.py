@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from lipreg.norms import Layer, is_sharded
+from lipreg.layers import Layer, is_sharded
 
 Conversion = Callable[[Tensor, Tensor], None]
 

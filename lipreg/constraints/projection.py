@@ -9,19 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lipreg.norms import (
-    Convolution,
-    Dense,
-    Gain,
-    Layer,
-    Order,
-    Selectors,
-    abridged,
-    converge,
-    find_layers,
-    order_name,
-    refine,
-)
+from lipreg.checks import abridged
+from lipreg.layers import Layer, Selectors, find_layers
+from lipreg.norms import Convolution, Dense, Gain, Order, converge, order_name, refine
 
 from . import replicas
 from .base import Constraint

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from lipreg.norms import Size, largest
+from lipreg.layers import Size, largest
 
 
 def is_distributed() -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Literal, SupportsFloat, get_args
 
-from lipreg.norms import Gain, Layer, Order, Selectors, as_order, as_selectors, match_layers
+from lipreg.layers import Layer, Selectors, as_selectors, match_layers
+from lipreg.norms import Gain, Order, as_order
 
 Bound = float | Mapping[str, float] | Mapping[type, float] | Mapping[str | type, float]
 Method = Literal["rescale", "clip"]

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipreg.norms import Estimate, Layer, Operator, Size, VectorOperator, at_least_single, is_sharded, updating
+from lipreg.layers import Layer, Size, is_sharded, updating
+from lipreg.norms import Estimate, Operator, VectorOperator, at_least_single
 
 _PLAIN_STATE = ("size", "reference", "norm", "settled")
 _SAMPLED = 32

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lipreg.norms import Convolution, Dense, Layer, Selectors, find_layers, inner_product, refine, without_autocast
+from lipreg.layers import Layer, Selectors, find_layers
+from lipreg.norms import Convolution, Dense, inner_product, refine, without_autocast
 
 from .base import Constraint
 from .gradients import GradientHook

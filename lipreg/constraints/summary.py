@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lipreg.norms import Layer, abridged, find_layers, named_modules, transformed_weight
+from lipreg.checks import abridged
+from lipreg.layers import Layer, find_layers, named_modules, transformed_weight
 
 
 def obstacle(layer: Layer) -> str | None:

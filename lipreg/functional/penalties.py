@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lipreg.functional._tensors import per_sample, precise, sum_of_squares
-from lipreg.norms import is_sharded
+from lipreg.layers import is_sharded
 
 
 def penalized_weights(model: nn.Module) -> list[Tensor]:

@@ -11,7 +11,8 @@ from lipreg.functional import measures
 from lipreg.functional.outputs import Pair, output_measures
 from lipreg.functional.penalties import l2_penalty
 from lipreg.functional.weights import measure_layers, select_layers
-from lipreg.norms import Gain, Order, Selectors, evaluating
+from lipreg.layers import Selectors, evaluating
+from lipreg.norms import Gain, Order
 
 NORMS: dict[str, Order] = {"l1": 1, "l2": 2, "linf": "inf"}
 

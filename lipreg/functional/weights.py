@@ -11,20 +11,8 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from lipreg.functional.penalties import l2_penalty
-from lipreg.norms import (
-    Convolution,
-    Dense,
-    Estimate,
-    Gain,
-    Layer,
-    Operator,
-    Selectors,
-    VectorOperator,
-    evaluating,
-    find_layers,
-    refine,
-    sized_operators,
-)
+from lipreg.layers import Layer, Selectors, evaluating, find_layers, sized_operators
+from lipreg.norms import Convolution, Dense, Estimate, Gain, Operator, VectorOperator, refine
 
 _LANCZOS_STEPS = 32
 _AT_ONCE = 2**24  # weights that are held together: layers share calls, but a sharded model is never gathered whole

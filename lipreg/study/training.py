@@ -22,8 +22,9 @@ from typing_extensions import override
 from lipreg.callbacks.dashboard import NORMS
 from lipreg.callbacks.monitor import ComplexityMonitor
 from lipreg.data import NoisyDataModule
+from lipreg.layers import Layer, find_layers
 from lipreg.models.base import Architecture
-from lipreg.norms import Gain, Layer, find_layers, order_name
+from lipreg.norms import Gain, order_name
 from lipreg.study.folder import Record
 from lipreg.study.methods import build_constraint
 from lipreg.study.plan import Run

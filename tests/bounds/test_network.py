@@ -23,8 +23,8 @@ from torchvision import models
 
 from lipreg.bounds import lipschitz_bound
 from lipreg.bounds.ellipsoid import Ellipsoid
+from lipreg.layers import layer_norms
 from lipreg.models.activations import GroupSort
-from lipreg.norms import layer_norms
 
 MODES = ["zeros", "reflect", "replicate", "circular"]
 # Each keeps the shape (1, 4, 4, 4), so that any two results can be combined.

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Protocol, TypeVar
 
+from lipreg.checks import abridged
+
 Selector = str | type
 Selectors = Selector | Sequence[Selector]
-
-_LISTED = 20
 
 
 class _Labelled(Protocol):
@@ -51,12 +51,6 @@ def match_layers(layers: Sequence[_Layer], selectors: Iterable[str]) -> dict[str
             raise ValueError(f"The selector {selector!r} matches no layer. {_choices(layers, selector)}")
         matches[selector] = [layer for label in labels for layer in by_label[label]]
     return matches
-
-
-def abridged(items: Iterable[str], most: int = _LISTED) -> str:
-    """The first few items and a count of the rest."""
-    items = list(items)
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def _choices(layers: Sequence[_Labelled], selector: str) -> str:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
 
-from .convolution import Convolution
+from lipreg.norms import Convolution
+
 from .sharding import is_sharded
 
 _TORCHS = {nn.Linear.__module__, _ConvNd.__module__}

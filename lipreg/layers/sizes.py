@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .convolution import Convolution
-from .layers import Layer
-from .operators import Operator
+from lipreg.norms import Convolution, Operator
+
+from .registry import Layer
 from .subclasses import with_own_padding
 
 Size = tuple[int, ...]

@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .convolution import Convolution
-from .inputs import evaluating, sized_operators
-from .layers import find_layers
-from .order import Order, as_order
-from .precision import at_least_single, rounded_up
-from .selectors import abridged
+from lipreg.checks import abridged
+from lipreg.norms import Convolution, Order, as_order, at_least_single, rounded_up
+
+from .registry import find_layers
+from .sizes import evaluating, sized_operators
 from .subclasses import with_own_padding
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
-from .convolution import Convolution
-from .operators import Dense, Gain, Operator
+from lipreg.norms import Convolution, Dense, Gain, Operator
+
 from .selectors import Selectors, as_selectors, match_layers
 from .sharding import gathered
 from .subclasses import transformed_weight

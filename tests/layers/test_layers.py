@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from lipreg import layer_norms
-from lipreg.norms import find_layers
+from lipreg.layers import find_layers
 
 
 @pytest.fixture
