@@ -2,6 +2,6 @@
 
 from lipreg.data.datamodule import NoisyDataModule
 from lipreg.data.named import NAMES
-from lipreg.data.noise import add_noise
+from lipreg.data.noise import NOISE_KINDS, add_noise
 
-__all__ = ["NAMES", "NoisyDataModule", "add_noise"]
+__all__ = ["NAMES", "NOISE_KINDS", "NoisyDataModule", "add_noise"]

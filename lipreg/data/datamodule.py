@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import copy
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -17,12 +15,13 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from typing_extensions import override
 
+from lipreg.checks import number, one_of, whole_number
 from lipreg.data.arrays import from_arrays
 from lipreg.data.batches import BatchLoader, EpochShuffle, Samples, TrainingLoader, as_input
 from lipreg.data.examples import HALF_TEST, Columns, Examples, Task
 from lipreg.data.features import ArrayEncoder, Standardizer, TableEncoder
 from lipreg.data.memory import require_memory
-from lipreg.data.noise import add_noise
+from lipreg.data.noise import NOISE_KINDS, NoiseKind, add_noise, redraw_labels
 from lipreg.data.seeding import Stream
 from lipreg.data.sources import read_source, source_kind
 from lipreg.data.splits import split_rows, subsample
@@ -30,16 +29,19 @@ from lipreg.data.targets import code_target
 
 
 class NoisyDataModule(LightningDataModule):
-    """Data whose training split carries Gaussian noise in proportion to each class's spread.
+    """Data whose training split carries noise, on its inputs or on its labels.
 
-    Each training sample becomes ``x + noise * std_c * N(0, I)``, once, where ``std_c`` is the per-feature deviation
-    of its class (Algorithm 1 of Sharma et al.). Validation and test data stay clean. The split, the noise, the batch
-    order and the augmentation depend only on ``seed`` and the epoch.
+    The noise is drawn once, and test data stays clean. The split, the noise, the batch order and the augmentation
+    depend only on ``seed`` and the epoch.
 
     Args:
         source: A data set's name (see ``lipreg.data.NAMES``), the path of a CSV, Parquet or ``.npz`` file, a
             DataFrame, ``(x, y)`` arrays, or a Dataset of ``(x, y)`` pairs.
         noise: The noise level.
+        noise_kind: With ``"class"`` each training sample becomes ``x + noise * std * N(0, I)``, where ``std`` is each
+            feature's deviation in the sample's class (Algorithm 1 of Sharma et al.). ``"feature"`` takes the deviation
+            over all training rows, and so gives no label away. ``"label"`` redraws the share ``noise`` of the training
+            and validation labels.
         batch_size: The samples in a training batch.
         seed: The seed of everything random.
         target: The column of a table to predict.
@@ -62,6 +64,7 @@ class NoisyDataModule(LightningDataModule):
         num_classes: The number of classes, or None for a continuous target.
         classes: The label of each class index, or None for a continuous target.
         feature_names: The name of each input feature of a table, otherwise None.
+        numeric_features: A mask of ``input_shape`` that is False where a feature stands for a category.
         train: The noisy training split, unshuffled and unaugmented; ``x, y = data.train[:]`` gives all of it.
         val: The validation split.
         test: The test split.
@@ -77,6 +80,7 @@ class NoisyDataModule(LightningDataModule):
     num_classes: int | None
     classes: list[Any] | None
     feature_names: list[str] | None
+    numeric_features: Tensor
     train: Samples
     val: Samples
     test: Samples
@@ -86,6 +90,7 @@ class NoisyDataModule(LightningDataModule):
         source: Any,
         *,
         noise: float = 0.0,
+        noise_kind: NoiseKind = "class",
         batch_size: int = 128,
         seed: int = 0,
         target: str | None = None,
@@ -105,7 +110,7 @@ class NoisyDataModule(LightningDataModule):
         super().__init__()
         self.source, self.data_dir = source, Path(data_dir).expanduser()
         self.columns = Columns(target, _names(drop), _names(categorical), decimal)
-        self.noise, self.seed, self.task = noise, seed, task
+        self.noise, self.noise_kind, self.seed, self.task = noise, noise_kind, seed, task
         self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
         self.val_split, self.test_split = val_split, test_split
         self.max_train_rows, self.max_eval_rows = max_train_rows, max_eval_rows
@@ -212,39 +217,40 @@ class NoisyDataModule(LightningDataModule):
             else TableEncoder(rows, scaling, examples.ordinal)
         )
         self.input_shape, self.feature_names = self._encoder.shape, self._encoder.names
+        self.numeric_features = torch.from_numpy(self._encoder.is_number)
 
     def _encode(self, rows: Any) -> Tensor:
         return torch.from_numpy(self._encoder(rows))
 
     def _add_noise(self) -> None:
+        generator = Stream.NOISE.generator(self.seed)
+        if self.noise_kind == "label":
+            choices = self.train.y if self.num_classes is None else torch.arange(self.num_classes)
+            for split in (self.train, self.val):
+                split.y = redraw_labels(split.y, choices, self.noise, generator)
+            return
         require_memory(4 * self.train.x.numel(), "The noisy training split", "Set max_train_rows.")
         x, features = self.train.x.float(), self._encoder.noisy
         if x[:, features].numel():
-            x[:, features] = add_noise(x[:, features], self.train.y, self.noise, Stream.NOISE.generator(self.seed))
+            classes = self.train.y if self.noise_kind == "class" else None
+            x[:, features] = add_noise(x[:, features], classes, self.noise, generator)
         self.train.x = x
 
     def _check_arguments(self) -> None:
-        if not (isinstance(self.noise, Real) and 0 <= self.noise < math.inf):
-            raise ValueError(f"noise must be a finite number, zero or more, got {self.noise!r}.")
-        least = {"seed": 0, "batch_size": 1, "eval_batch_size": 1, "max_train_rows": 2, "max_eval_rows": 1}
-        for name, minimum in least.items():
-            value = getattr(self, name)
-            optional = value is None and name not in ("seed", "batch_size")
-            if not optional and not (isinstance(value, Integral) and int(value) >= minimum):
-                raise ValueError(f"{name} must be a whole number, {minimum} or more, got {value!r}.")
-        if self.val_split not in (None, HALF_TEST) and not _is_share(self.val_split):
-            raise ValueError(f"val_split must be at least 0 and below 1, or {HALF_TEST!r}, got {self.val_split!r}.")
-        if not _is_share(self.test_split):
-            raise ValueError(f"test_split must be at least 0 and below 1, got {self.test_split!r}.")
-        if self.task not in (None, *get_args(Task)):
-            raise ValueError(f"Unknown task {self.task!r}. Choose from {get_args(Task)}.")
-        if self.columns.decimal not in (None, ".", ","):
-            raise ValueError(f"decimal must be '.' or ',', got {self.columns.decimal!r}.")
+        number("noise", self.noise, zero=True)
+        if one_of("noise_kind", self.noise_kind, NOISE_KINDS) == "label" and self.noise > 1:
+            raise ValueError(f"With noise_kind='label', noise is a share of the labels, 1 at most, got {self.noise!r}.")
+        whole_number("seed", self.seed, least=0)
+        whole_number("batch_size", self.batch_size)
+        for name, least in {"eval_batch_size": 1, "max_train_rows": 2, "max_eval_rows": 1}.items():
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), least)
+        if self.val_split not in (None, HALF_TEST):
+            number(f"val_split, unless it is {HALF_TEST!r},", self.val_split, zero=True, below=1)
+        number("test_split", self.test_split, zero=True, below=1)
+        one_of("task", self.task, (*get_args(Task), None))
+        one_of("decimal", self.columns.decimal, (".", ",", None))
 
 
 def _names(columns: str | Sequence[str]) -> tuple[str, ...]:
     return (columns,) if isinstance(columns, str) else tuple(map(str, columns))
-
-
-def _is_share(value: object) -> bool:
-    return isinstance(value, Real) and 0 <= float(value) < 1

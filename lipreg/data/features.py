@@ -52,6 +52,7 @@ class ArrayEncoder:
 
     def __init__(self, train: np.ndarray, scaling: str) -> None:
         self.shape: tuple[int, ...] = train.shape[1:]
+        self.is_number = np.ones(self.shape, bool)
         self.pixels = scaling == "pixels"
         self.standardize = Standardizer(train) if scaling == "standard" else None
 
@@ -84,6 +85,8 @@ class TableEncoder:
         self.names += [f"{name}={value}" for name, values in self.one_hot.items() for value in values]
         self.shape = (len(self.names),)
         self.noisy = slice(len(self.numeric))
+        self.is_number = np.zeros(self.shape, bool)
+        self.is_number[self.noisy] = [name not in self.categories for name in self.numeric]
 
     def __call__(self, table: DataFrame) -> np.ndarray:
         require_memory(4 * len(table) * len(self.names), "The table, with one feature for each category,")

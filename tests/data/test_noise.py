@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -70,3 +71,36 @@ def test_noise_follows_algorithm_1_even_for_classes_of_one_and_constant_features
     expected = [row + level * x[y == label].std(0) * draw for row, label, draw in zip(x, y, unit, strict=True)]
     noisy = add_noise(torch.from_numpy(x), torch.from_numpy(y), level, np.random.default_rng(2))
     np.testing.assert_allclose(noisy, expected, atol=1e-4)
+
+
+def test_feature_noise_has_one_deviation_for_all_classes():
+    clean, noisy = clean_and_noisy(two_classes(), 0.5, noise_kind="feature", standardize=False)
+    for label in (0, 1):
+        added = (noisy.train.x - clean.train.x)[clean.train.y == label]
+        np.testing.assert_allclose(added.std(0), 0.5 * clean.train.x.std(0), rtol=0.04)
+
+
+def test_label_noise_redraws_its_share_of_training_and_validation_labels_from_all_classes():
+    x, y = np.arange(20_000.0), np.arange(20_000) % 10 // 4
+    clean, noisy = clean_and_noisy((x, y), 0.3, noise_kind="label")
+    for split in ("train", "val"):
+        before, after = getattr(clean, split), getattr(noisy, split)
+        assert torch.equal(before.x, after.x)
+        moves = pd.crosstab(before.y.numpy(), after.y.numpy(), normalize="index")
+        np.testing.assert_allclose(moves, 0.7 * np.eye(3) + 0.1, atol=0.035)
+    torch.testing.assert_close(noisy.test[:], clean.test[:], rtol=0, atol=0)
+
+
+def test_label_noise_redraws_a_continuous_target_from_the_training_targets():
+    x = np.arange(1000.0)
+    clean, noisy = clean_and_noisy((x, x + 0.5), 0.4, noise_kind="label")
+    assert int((noisy.train.y != clean.train.y).sum()) == pytest.approx(240, abs=3)
+    assert torch.isin(noisy.val.y[noisy.val.y != clean.val.y], clean.train.y).sum() == 80
+
+
+@pytest.mark.parametrize("kind", ["class", "feature"])
+def test_the_numeric_features_are_those_that_take_noise(kind):
+    table = pd.DataFrame({"city": ["a", "b", "c"] * 20, "age": range(60), "y": [0, 1] * 30})
+    clean, noisy = clean_and_noisy(table, 1.0, target="y", noise_kind=kind)
+    assert noisy.numeric_features.tolist() == [True, False, False, False]
+    assert torch.equal((noisy.train.x != clean.train.x).any(0), noisy.numeric_features)
