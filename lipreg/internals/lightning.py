@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+RUNNING_HOOK_ATTRIBUTE = "_current_fx_name"
+
 
 def steps_logged(trainer: Any) -> int:
     """The count by which Lightning places logged values. With several optimizers, ``global_step`` runs ahead of it."""
@@ -19,7 +21,7 @@ def logs_this_step(trainer: Any) -> bool:
 
 def running_hook(pl_module: Any) -> str | None:
     """The name of the hook that Lightning is in, such as ``"training_step"``."""
-    return pl_module._current_fx_name
+    return getattr(pl_module, RUNNING_HOOK_ATTRIBUTE)
 
 
 def trainer_of(pl_module: Any) -> Any:
@@ -35,6 +37,11 @@ def before_transfer(pl_module: Any, batch: Any) -> Any:
 def logs_hyperparameters(owner: Any) -> bool:
     """Whether a module or DataModule asked for its saved hyperparameters to be logged."""
     return owner._log_hyperparams
+
+
+def initial_hyperparameters(pl_module: Any) -> dict[str, Any]:
+    """The hyperparameters as they were first saved. The public property returns a copy."""
+    return pl_module._hparams_initial
 
 
 def writes_hp_metric(logger: Any) -> bool:

@@ -1,5 +1,7 @@
 """Private names of torch that have no public equivalent."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,13 +17,15 @@ tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
 # Each of these treats a list of tensors in one call, which on a GPU is one kernel.
-foreach_abs = torch._foreach_abs
+foreach_abs_ = torch._foreach_abs_
 foreach_add = torch._foreach_add
 foreach_copy_ = torch._foreach_copy_
+foreach_div = torch._foreach_div
 foreach_div_ = torch._foreach_div_
 foreach_max = torch._foreach_max
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+foreach_sqrt_ = torch._foreach_sqrt_
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -34,6 +38,16 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks that run before a module's ``forward``, in their order."""
+    return list(module._forward_pre_hooks.values())
+
+
+def recurrent_parameter_names(module: nn.Module) -> list[str]:
+    """The weights and biases of a recurrent layer or cell, even those that a parametrization has replaced."""
+    return getattr(module, "_flat_weights_names", ["weight_ih", "weight_hh"])
+
+
 def explicit_padding(convolution: _ConvNd) -> list[int]:
     """What a convolution passes to ``F.pad`` when its ``padding_mode`` is not zeros."""
     return convolution._reversed_padding_repeated_twice
@@ -42,3 +56,17 @@ def explicit_padding(convolution: _ConvNd) -> list[int]:
 def saved_by(node: Any, name: str) -> Any:
     """A value that an autograd node saved for backward, by its argument's name."""
     return getattr(node, f"_saved_{name}")
+
+
+def saves_through_hooks(node: Any) -> bool:
+    """Whether an autograd node gets a saved tensor from a hook, as it does under activation checkpointing."""
+    for name in _raw_saved_names(type(node)):  # no `tree_leaves`: this runs for every node of a step's graph
+        saved = getattr(node, name)
+        if any(each is not None and each.unpack_hook for each in (saved if isinstance(saved, tuple) else (saved,))):
+            return True
+    return False
+
+
+@cache
+def _raw_saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
