@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from typing_extensions import override
 
 from lipreg.data import NoisyDataModule
 from lipreg.models.base import Architecture
+from lipreg.prediction import CHECKPOINT_KEY, describe
 
 
 def run(arguments: list[str]) -> int:
@@ -35,6 +37,8 @@ def run(arguments: list[str]) -> int:
         )
         if checkpoint := cli.config["ckpt_path"]:
             _check_checkpoint(checkpoint, cli.model)
+        strategy = cli.trainer.strategy
+        strategy.checkpoint_io = _WithDescription(strategy.checkpoint_io, describe(cli.model, cli.datamodule))
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, weights_only=True)
     except MisconfigurationException as error:
         raise ValueError(error) from error
@@ -43,6 +47,7 @@ def run(arguments: list[str]) -> int:
         cli.trainer.test(cli.model, datamodule=cli.datamodule, ckpt_path=saved, weights_only=True)
     if cli.trainer.is_global_zero and saved:
         print(f"Checkpoint: {saved}")
+        print(f"Predict:    lipreg predict {shlex.quote(saved)} NEW_ROWS --out predictions.csv")
     if cli.trainer.is_global_zero and cli.trainer.logger:
         print(f"Dashboard:  tensorboard --logdir {shlex.quote(str(cli.trainer.log_dir))}")
     return 0
@@ -53,6 +58,29 @@ def _check_checkpoint(path: str, model: Architecture) -> None:
         model.load_state_dict(torch.load(path, "cpu", weights_only=True)["state_dict"])
     except (UnpicklingError, EOFError, LookupError, RuntimeError) as error:
         raise ValueError(f"{path} is not a checkpoint of this {type(model).__name__}") from error
+
+
+class _WithDescription(CheckpointIO):
+    """Adds to each checkpoint what ``lipreg predict`` needs. A callback would miss checkpoints of weights alone."""
+
+    def __init__(self, inner: CheckpointIO, description: dict[str, Any]) -> None:
+        self.inner, self.description = inner, description
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        self.inner.save_checkpoint(checkpoint | {CHECKPOINT_KEY: self.description}, *args, **kwargs)
+
+    @override
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.inner.load_checkpoint(*args, **kwargs)
+
+    @override
+    def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self.inner.remove_checkpoint(*args, **kwargs)
+
+    @override
+    def teardown(self) -> None:
+        self.inner.teardown()
 
 
 class _CLI(LightningCLI):

@@ -1,6 +1,8 @@
 """Users' arrays, ``.npz`` files and Datasets."""
 
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,8 @@ def from_arrays(x: Any, y: Any) -> Examples:
         y = np.array([np.nan if label is None else label for label in y.tolist()], dtype=object)
         _require(y == y, "y", "a missing value")
         y = np.array(y.tolist())
+    if y.dtype.kind not in "biuf":
+        y = y.astype(str)  # such as bytes or dates: a stored model keeps its labels as numbers or text
     for name, values in (("x", x), ("y", y)):
         if values.dtype.kind == "f":
             finite = np.isfinite(values).reshape(len(values), -1).all(1)
@@ -48,13 +52,29 @@ def channels_first(images: np.ndarray) -> np.ndarray:
     return images.transpose(0, 3, 1, 2) if is_last else images
 
 
-def read_npz(path: Path) -> Examples:
-    """Read ``x`` and ``y``, or ``x_train``, ``y_train``, ``x_test`` and ``y_test``. Nothing is unpickled."""
-    if not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is not an .npz archive.")
+def read_samples(source: Any) -> np.ndarray:
+    """Read samples that have no targets: an array, or the ``x`` of an ``.npz`` file."""
+    if isinstance(source, Path):
+        with _open_npz(source) as (archive, keys):
+            if "x" not in keys:
+                raise ValueError(f"{source} holds {archive.files}. It needs the new samples as x.")
+            source = archive[keys["x"]]
+    return np.asarray(from_arrays(source, np.zeros(len(source))).x)
+
+
+@contextmanager
+def _open_npz(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
+    """Give the archive, and its keys by their lower case. Nothing is unpickled."""
+    if path.exists() and not zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is not an .npz archive, which is the only kind of file for arrays and images.")
     with np.load(path, allow_pickle=False) as archive:
         require_memory(sum(member.file_size for member in archive.zip.infolist()), str(path))
-        keys = {key.lower(): key for key in archive.files}
+        yield archive, {key.lower(): key for key in archive.files}
+
+
+def read_npz(path: Path) -> Examples:
+    """Read ``x`` and ``y``, or ``x_train``, ``y_train``, ``x_test`` and ``y_test``."""
+    with _open_npz(path) as (archive, keys):
         if {"x", "y"} <= keys.keys():
             return from_arrays(archive[keys["x"]], archive[keys["y"]])
         if not {"x_train", "y_train", "x_test", "y_test"} <= keys.keys():

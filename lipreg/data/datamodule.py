@@ -16,12 +16,11 @@ from torch import Tensor
 from typing_extensions import override
 
 from lipreg.checks import number, one_of, whole_number
-from lipreg.data.arrays import from_arrays
-from lipreg.data.batches import BatchLoader, EpochShuffle, Samples, TrainingLoader, as_input
+from lipreg.data.batches import BatchLoader, EpochShuffle, Samples, TrainingLoader
 from lipreg.data.examples import HALF_TEST, Columns, Examples, Task
-from lipreg.data.features import ArrayEncoder, Standardizer, TableEncoder
 from lipreg.data.memory import require_memory
 from lipreg.data.noise import NOISE_KINDS, NoiseKind, add_noise, redraw_labels
+from lipreg.data.preprocessing import Preprocessing
 from lipreg.data.seeding import Stream
 from lipreg.data.sources import read_source, source_kind
 from lipreg.data.splits import split_rows, subsample
@@ -35,8 +34,8 @@ class NoisyDataModule(LightningDataModule):
     depend only on ``seed`` and the epoch.
 
     Args:
-        source: A data set's name (see ``lipreg.data.NAMES``), the path of a CSV, Parquet or ``.npz`` file, a
-            DataFrame, ``(x, y)`` arrays, or a Dataset of ``(x, y)`` pairs.
+        source: A data set's name (see ``lipreg.data.NAMES``), the path of a CSV, Excel, Parquet or ``.npz`` file,
+            a DataFrame, ``(x, y)`` arrays, or a Dataset of ``(x, y)`` pairs.
         noise: The noise level.
         noise_kind: With ``"class"`` each training sample becomes ``x + noise * std * N(0, I)``, where ``std`` is each
             feature's deviation in the sample's class (Algorithm 1 of Sharma et al.). ``"feature"`` takes the deviation
@@ -65,6 +64,7 @@ class NoisyDataModule(LightningDataModule):
         classes: The label of each class index, or None for a continuous target.
         feature_names: The name of each input feature of a table, otherwise None.
         numeric_features: A mask of ``input_shape`` that is False where a feature stands for a category.
+        preprocessing: What was learnt from the training rows: the scaling, the categories and the classes.
         train: The noisy training split, unshuffled and unaugmented; ``x, y = data.train[:]`` gives all of it.
         val: The validation split.
         test: The test split.
@@ -81,6 +81,7 @@ class NoisyDataModule(LightningDataModule):
     classes: list[Any] | None
     feature_names: list[str] | None
     numeric_features: Tensor
+    preprocessing: Preprocessing
     train: Samples
     val: Samples
     test: Samples
@@ -109,7 +110,7 @@ class NoisyDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.source, self.data_dir = source, Path(data_dir).expanduser()
-        self.columns = Columns(target, _names(drop), _names(categorical), decimal)
+        self.columns = Columns.checked(target, drop, categorical, decimal)
         self.noise, self.noise_kind, self.seed, self.task = noise, noise_kind, seed, task
         self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
         self.val_split, self.test_split = val_split, test_split
@@ -150,12 +151,14 @@ class NoisyDataModule(LightningDataModule):
         limits = self.max_train_rows, self.max_eval_rows, self.max_eval_rows
         train, val, test = (subsample(r, strata, limit, self.seed) for r, limit in zip(splits, limits, strict=True))
 
-        self._fit_encoder(examples, train)
-        if self.classes is None:
-            self._target_scaler = Standardizer(y[train], scale=self.standardize, clip=False)
-            y = self._target_scaler(y)
+        self.preprocessing = Preprocessing.fit(examples, train, y, self.classes, self.standardize)
+        encoder = self.preprocessing.encoder
+        self.input_shape, self.feature_names = encoder.shape, encoder.names
+        self.numeric_features = torch.from_numpy(encoder.numeric_features())
+        if self.preprocessing.target:
+            y = self.preprocessing.target(y)
         self.train, self.val, self.test = (
-            Samples(self._encode(examples.x.take(rows, axis=0)), torch.from_numpy(y[rows]), self._encoder.pixels)
+            Samples(torch.from_numpy(encoder(examples.x.take(rows, axis=0))), torch.from_numpy(y[rows]), encoder.pixels)
             for rows in (train, val, test)
         )
         if self.noise:
@@ -165,21 +168,13 @@ class NoisyDataModule(LightningDataModule):
     def transform(self, rows: Any) -> Tensor:
         """Turn new rows, in the source's form (a table, or an array of samples), into the model's inputs."""
         self.setup()
-        if isinstance(self._encoder, TableEncoder):
-            from lipreg.data.tables import read_like
-
-            assert self._examples is not None
-            rows = read_like(rows, self._examples, self.columns)
-        else:
-            rows = from_arrays(rows, np.zeros(len(rows))).x
-        return as_input(self._encoder(rows), self._encoder.pixels)
+        samples, _ = self.preprocessing.read(rows)
+        return self.preprocessing.inputs(samples)
 
     def decode(self, output: Tensor) -> list[Any]:
         """Turn the model's outputs into labels, or into values in the target's own units."""
         self.setup()
-        if self.classes is not None:
-            return [self.classes[index] for index in output.argmax(1).tolist()]
-        return self._target_scaler.invert(output.double().numpy(force=True).ravel()).tolist()
+        return self.preprocessing.decode(output)
 
     @override
     def train_dataloader(self) -> TrainingLoader:
@@ -208,20 +203,6 @@ class NoisyDataModule(LightningDataModule):
         self.setup()
         return BatchLoader(getattr(self, split), batch_size=self.eval_batch_size or self.batch_size)
 
-    def _fit_encoder(self, examples: Examples, train: np.ndarray) -> None:
-        scaling = "none" if examples.scaling == "standard" and not self.standardize else examples.scaling
-        rows = examples.x.take(train, axis=0)
-        self._encoder = (
-            ArrayEncoder(rows, scaling)
-            if isinstance(rows, np.ndarray)
-            else TableEncoder(rows, scaling, examples.ordinal)
-        )
-        self.input_shape, self.feature_names = self._encoder.shape, self._encoder.names
-        self.numeric_features = torch.from_numpy(self._encoder.is_number)
-
-    def _encode(self, rows: Any) -> Tensor:
-        return torch.from_numpy(self._encoder(rows))
-
     def _add_noise(self) -> None:
         generator = Stream.NOISE.generator(self.seed)
         if self.noise_kind == "label":
@@ -230,7 +211,7 @@ class NoisyDataModule(LightningDataModule):
                 split.y = redraw_labels(split.y, choices, self.noise, generator)
             return
         require_memory(4 * self.train.x.numel(), "The noisy training split", "Set max_train_rows.")
-        x, features = self.train.x.float(), self._encoder.noisy
+        x, features = self.train.x.float(), self.preprocessing.encoder.noisy
         if x[:, features].numel():
             classes = self.train.y if self.noise_kind == "class" else None
             x[:, features] = add_noise(x[:, features], classes, self.noise, generator)
@@ -249,8 +230,3 @@ class NoisyDataModule(LightningDataModule):
             number(f"val_split, unless it is {HALF_TEST!r},", self.val_split, zero=True, below=1)
         number("test_split", self.test_split, zero=True, below=1)
         one_of("task", self.task, (*get_args(Task), None))
-        one_of("decimal", self.columns.decimal, (".", ",", None))
-
-
-def _names(columns: str | Sequence[str]) -> tuple[str, ...]:
-    return (columns,) if isinstance(columns, str) else tuple(map(str, columns))

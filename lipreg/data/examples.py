@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Self, TypedDict
 
 import numpy as np
+
+from lipreg.checks import one_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 Task = Literal["classification", "regression"]
 HALF_TEST: Literal["half_test"] = "half_test"
+
+
+class Notation(TypedDict, total=False):
+    """What a column of text showed about its numbers or dates. New rows may show too little to be read without it.
+
+    Attributes:
+        decimal: The decimal mark.
+        unit: The unit or currency, such as ``"kg"``, ``"%"`` or ``"$"``.
+        dates: Whether it holds dates or times.
+        day_first: Whether ``01/02/2024`` is in February.
+    """
+
+    decimal: str
+    unit: str
+    dates: bool
+    day_first: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,28 +40,31 @@ class Examples:
     Attributes:
         x: An array of samples, or a table of float and category columns.
         y: Labels of any type, or a continuous target.
-        scaling: ``"standard"`` gives each feature zero mean and unit deviation, ``"pixels"`` maps 0..255 to [-1, 1].
+        scaling: ``"standard"`` gives each feature zero mean and unit deviation, ``"pixels"`` maps 0..255 to [-1, 1],
+            and ``"digits"`` maps 0..16 to that range.
         ordinal: Whether a table's category is one number, rather than one 0/1 feature for each value.
+        indicators: How many of an array's last features are 0/1 codes of categories.
         task: None if only the values of ``y`` can tell.
         num_classes: Set if ``y`` already holds class indices, of which some may not occur.
         test_rows: How many of the last rows are the publisher's test set.
         held_out: How many rows before those are kept out of training by custom.
         val_split: Where validation rows come from unless the user says: None means the held-out rows.
         augment: Whether training uses crops and flips unless the user says.
-        decimal: The decimal mark that a text table used, if it showed one.
+        notations: How a table wrote each column of numbers or dates.
     """
 
     x: np.ndarray | DataFrame
     y: np.ndarray
-    scaling: Literal["standard", "pixels", "none"] = "standard"
+    scaling: Literal["standard", "pixels", "digits", "none"] = "standard"
     ordinal: bool = False
+    indicators: int = 0
     task: Task | None = None
     num_classes: int | None = None
     test_rows: int = 0
     held_out: int = 0
     val_split: float | Literal["half_test"] | None = 0.2
     augment: bool = False
-    decimal: str | None = None
+    notations: dict[str, Notation] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,3 +75,16 @@ class Columns:
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     decimal: str | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        target: object = None,
+        drop: str | Sequence[str] = (),
+        categorical: str | Sequence[str] = (),
+        decimal: str | None = None,
+    ) -> Self:
+        """Take a user's arguments, in which one name may stand for a list and a number for its text."""
+        dropped, declared = (tuple(map(str, [n] if isinstance(n, str) else n)) for n in (drop, categorical))
+        mark = one_of("decimal", decimal, (".", ",", None))
+        return cls(None if target is None else str(target), dropped, declared, mark)

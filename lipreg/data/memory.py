@@ -1,17 +1,16 @@
 """Refuse data that cannot fit in memory, before it is loaded."""
 
-import os
 from pathlib import Path
+
+import psutil
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 SHARE = 0.25  # splitting, scaling and noise each hold a copy for a moment
 
 
 def total_memory() -> float:
-    """Return the bytes of memory of this machine or container, or infinity where the system does not say."""
-    limits = [float("inf")]
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    """Return the bytes of memory of this machine or container."""
+    limits = [psutil.virtual_memory().total]
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
         limits.append(int(limit))
     return min(limits)

@@ -13,6 +13,10 @@ from lipreg.data.examples import HALF_TEST, Examples
 
 ADULT_URL = "https://archive.ics.uci.edu/ml/machine-learning-databases/adult/"
 ADULT_FILES = {"adult.data": "5d7c39d7b8804f071cdd1f2a7c460872", "adult.test": "35238206dfdf7f1fe215bbb874adecdc"}
+ADULT_COLUMNS = (
+    "age,workclass,fnlwgt,education,education-num,marital-status,occupation,relationship,race,sex,capital-gain,"
+    "capital-loss,hours-per-week,native-country,income"
+)
 COD_RNA_URL = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/binary/"
 COD_RNA_FILES = {
     "cod-rna.r": "65205a3cd47cfad08679aca12c209af7",  # first, so that a broken download cannot leave only the others
@@ -20,6 +24,7 @@ COD_RNA_FILES = {
     "cod-rna.t": "b876c22c86a33ef262342b12d2718655",
 }
 COVERTYPE_URL = "https://archive.ics.uci.edu/ml/machine-learning-databases/covtype/covtype.data.gz"
+COVERTYPE_INDICATORS = 44  # 4 wilderness areas and 40 soil types
 HELD_OUT_IMAGES = 10_000
 
 
@@ -27,7 +32,7 @@ def digits(data_dir: Path) -> Examples:
     from sklearn.datasets import load_digits
 
     x, y = load_digits(return_X_y=True)
-    return Examples(x / 8 - 1, y, scaling="none")
+    return Examples(x, y, scaling="digits")
 
 
 def breast_cancer(data_dir: Path) -> Examples:
@@ -41,8 +46,8 @@ def adult(data_dir: Path) -> Examples:
     import pandas as pd
 
     content = b"\n".join(read_files(ADULT_URL, ADULT_FILES, data_dir / "adult"))
-    table = pd.read_csv(io.BytesIO(content), header=None, skipinitialspace=True, comment="|")
-    labels = table.pop(14).str.rstrip(".").to_numpy(str)
+    table = pd.read_csv(io.BytesIO(content), names=ADULT_COLUMNS.split(","), skipinitialspace=True, comment="|")
+    labels = table.pop("income").str.rstrip(".").to_numpy(str)
     text = table.select_dtypes(exclude="number").columns
     return Examples(table.astype(dict.fromkeys(text, "category")), labels, ordinal=True)
 
@@ -65,13 +70,13 @@ def covertype(data_dir: Path) -> Examples:
     folder = data_dir / "covertype"
     if path := find(folder, "covtype.data"):
         rows = np.loadtxt(path, dtype=np.int16, delimiter=",")
-        return Examples(rows[:, :-1], rows[:, -1])
+        return Examples(rows[:, :-1], rows[:, -1], indicators=COVERTYPE_INDICATORS)
 
     from sklearn.datasets import fetch_covtype
 
     with manual_fallback(folder, [COVERTYPE_URL]):
         x, y = fetch_covtype(data_home=data_dir, return_X_y=True)
-    return Examples(x.astype(np.int16), y)
+    return Examples(x.astype(np.int16), y, indicators=COVERTYPE_INDICATORS)
 
 
 def mnist(data_dir: Path, *, fashion: bool = False) -> Examples:

@@ -10,7 +10,7 @@ import pandas as pd
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lipreg.data.columns import as_categories, as_known_categories, case_twins, interpret
-from lipreg.data.examples import Columns, Examples
+from lipreg.data.examples import Columns, Examples, Notation
 from lipreg.data.memory import require_memory
 from lipreg.data.numbers import MISSING
 from lipreg.data.table_files import read_csv, read_parquet, respelled, unknown_column
@@ -54,25 +54,23 @@ def read_table(source: Table, columns: Columns) -> Examples:
     for name, column in features.items():
         if column.dtype == "category" and name not in columns.categorical and (twins := case_twins(column)):
             rank_zero_warn(f"Column {name!r} has values that differ only in case, and count as different: {twins}.")
-    return Examples(pd.DataFrame(features), _target_values(target), decimal=decimal)
+    notations = {name: Notation(decimal=decimal) for name in features if decimal}
+    return Examples(pd.DataFrame(features), _target_values(target), notations=notations)
 
 
-def read_like(source: Table, known: Examples, columns: Columns) -> pd.DataFrame:
-    """Read new rows into the columns of ``known``, each with the meaning, and the decimal mark, that it has there."""
-    reference = known.x
-    assert isinstance(reference, pd.DataFrame)
-    categories = tuple(reference.select_dtypes("category"))
-    table, decimal = _open(source, list(reference.columns), Columns(None, columns.drop, categories, known.decimal))
-    if missing := [name for name in reference if name not in table]:
+def read_like(source, encoder, decimal, keep):
+    names = [*encoder.numeric, *encoder.one_hot]
+    decimal = decimal or next((n.get("decimal") for n in encoder.notations.values()), None)
+    table, decimal = _open(source, [*names, *keep], Columns(None, keep, tuple(encoder.categories), decimal))
+    if missing := [name for name in (*names, *keep) if name not in table]:
         raise ValueError(f"The new rows lack the columns {missing}.")
-    return pd.DataFrame(
-        {
-            name: as_known_categories(table[name], reference[name].cat.categories)
-            if name in categories
-            else interpret(table[name], decimal, numeric=True)
-            for name in reference
-        }
-    )
+    columns = {
+        name: as_known_categories(table[name], pd.Index(encoder.categories[name]))
+        if name in encoder.categories
+        else interpret(table[name], decimal, numeric=True)
+        for name in names
+    }
+    return pd.DataFrame(columns), table[list(keep)]
 
 
 def _open(source: Table, wanted: list[str | None], columns: Columns) -> tuple[pd.DataFrame, str | None]:

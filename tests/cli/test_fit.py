@@ -6,12 +6,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pytest
 from torch.nn.functional import cross_entropy
 
 from lipreg import NoisyDataModule, layer_norms
 from lipreg.cli import main
 from lipreg.models import MLP
+from lipreg.prediction import predict
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 PROJECTION = str(CONFIGS / "digits-projection.yaml")
@@ -54,6 +56,19 @@ def test_the_test_score_is_that_of_the_checkpoint_that_was_kept(capsys):
     x, y = data.test[:]
     loss = cross_entropy(MLP.load_from_checkpoint(checkpoint)(x), y).item()
     assert float(re.search(r"test/loss\D+([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_checkpoint_predicts_without_the_training_file(weights_only):
+    table = pd.DataFrame({"size": np.arange(50.0), "city": ["a", "b"] * 25, "price": 1000.5 + np.arange(50)})
+    table.to_csv("houses.csv", index=False)
+    keeper = {"class_path": "ModelCheckpoint", "init_args": {"save_weights_only": weights_only}}
+    run = ["--data.source", "houses.csv", "--data.target", "price", "--data.seed", "5", "--model", "MLP"]
+    assert main(["fit", *run, "--trainer.max_epochs", "1", "--trainer.callbacks+", json.dumps(keeper)]) == 0
+    Path("houses.csv").unlink()
+    (checkpoint,) = Path("runs").rglob("*.ckpt")
+    data, model = NoisyDataModule(table, target="price", seed=5), MLP.load_from_checkpoint(checkpoint)
+    assert predict(checkpoint, table)["prediction"].tolist() == pytest.approx(data.decode(model(data.transform(table))))
 
 
 @pytest.mark.parametrize(

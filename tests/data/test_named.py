@@ -180,4 +180,9 @@ def test_files_placed_by_hand_are_used_gzipped_or_not_and_checked(published):
 def test_adults_categories_are_single_features_that_take_noise():
     data = ready("adult", standardize=False)
     assert data.train.x[:, 13].tolist() == (data.train.y == 0).tolist()  # Cuba is 0 and Peru 1
-    assert data._encoder.noisy == slice(14)
+    assert data.preprocessing.encoder.noisy == slice(14)
+    assert data.numeric_features.nonzero().flatten().tolist() == [0, 2, 4, 10, 11, 12]
+
+
+def test_only_covertypes_first_ten_features_are_amounts(published):
+    assert ready("covertype").numeric_features.tolist() == [True] * 10 + [False] * 44

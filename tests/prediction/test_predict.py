@@ -1,0 +1,207 @@
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from sklearn.datasets import load_digits
+from torch import nn
+
+from lipreg import NoisyDataModule, models
+from lipreg.models import MLP, Classifier
+from lipreg.prediction import CHECKPOINT_KEY, MODEL_FILE, predict, save_model, write_predictions
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def people():
+    generator = np.random.default_rng(0)
+    columns = {"Age": generator.normal(40, 10, 60).round(1), "city": ["Oslo", "Nice", "Bern"] * 20}
+    return pd.DataFrame({**columns, "y": ["no", "yes"] * 30}, index=range(100, 160))
+
+
+def stored(source, build=lambda shape, classes: MLP(shape, classes, hidden=(8,)), **options):
+    """Store an untrained model in the folder "study", and return it with its data."""
+    data = NoisyDataModule(source, **({"target": "y"} if isinstance(source, pd.DataFrame) else {}), **options)
+    data.setup()
+    model = build(data.input_shape, data.num_classes)
+    model(data.train[:][0])  # BatchNorm's statistics leave their defaults
+    save_model(Path("study", MODEL_FILE), model, data)
+    return model.eval().requires_grad_(False), data
+
+
+def edit_description(change):
+    path = Path("study", MODEL_FILE)
+    with safe_open(path, "pt") as file:
+        description = json.loads(file.metadata()[CHECKPOINT_KEY])
+    change(description)
+    weights = {name: value.clone() for name, value in load_file(path).items()}
+    save_file(weights, path, {CHECKPOINT_KEY: json.dumps(description)})
+
+
+def test_classes_come_with_the_probabilities_that_the_model_was_trained_on(people):
+    build = lambda shape, classes: MLP(shape, classes, (8,), 0.5, batch_norm=True, temperature=0.25)  # noqa: E731
+    model, data = stored(people, build, seed=3)
+    state = torch.get_rng_state()
+    result = predict("study", people.iloc[:, ::-1].rename(columns=str.upper))
+    assert torch.equal(state, torch.get_rng_state())
+    assert list(result) == ["prediction", "probability_no", "probability_yes"]
+    assert result.index.equals(people.index)
+    logits = model(data.transform(people))
+    np.testing.assert_allclose(result.iloc[:, 1:], (4 * logits).softmax(1), rtol=1e-5)
+    assert result["prediction"].tolist() == [["no", "yes"][index] for index in logits.argmax(1)]
+
+
+def test_a_continuous_target_comes_in_its_own_units(people):
+    table = people.assign(y=1000 * people["Age"] + 0.5)[["Age", "y"]]
+
+    def identity(shape, classes):
+        model = MLP(shape, classes, hidden=())
+        nn.init.ones_(model.network[-1].weight), nn.init.zeros_(model.network[-1].bias)
+        return model
+
+    stored(table, identity)
+    result = predict("study", pd.DataFrame({"age": [20, 71.5]}))
+    assert result.to_dict("list") == {"prediction": pytest.approx([20_000.5, 71_500.5])}
+
+
+@pytest.mark.parametrize("name", ["PlainCNN", "ShallowConvNet", "WideResNet"])
+def test_images_are_predicted_from_an_array_or_an_archive(name):
+    images = np.random.default_rng(0).integers(256, size=(10, 8, 8, 3), dtype=np.uint8)
+    model, _ = stored((images, np.arange(10) % 2), getattr(models, name))
+    expected = model(torch.tensor(images).permute(0, 3, 1, 2) / 127.5 - 1).softmax(1)
+    np.savez("new.npz", X=images)
+    for rows in (images, "new.npz"):
+        np.testing.assert_allclose(predict("study", rows).iloc[:, 1:], expected, atol=1e-5)
+    with pytest.raises(ValueError, match="whole numbers from 0 to 255"):
+        predict("study", images.transpose(0, 3, 1, 2) / 255)
+
+
+def test_new_digits_are_given_as_their_publisher_gives_them():
+    model, _ = stored("digits")
+    x = load_digits().data[:5]
+    expected = model(torch.tensor(x / 8 - 1).float()).softmax(1)
+    np.testing.assert_allclose(predict("study", x).iloc[:, 1:], expected, atol=1e-6)
+
+
+class Own(nn.Module):
+    """Tied weights, a buffer outside the state dict, attention, and shapes that depend on the batch."""
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.first, self.head = nn.Sequential(nn.Linear(shape[0], 8), nn.BatchNorm1d(8)), nn.Linear(8, classes)
+        self.attention = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+        self.attention.linear2.weight = self.attention.linear1.weight
+        self.register_buffer("shift", torch.arange(8.0), persistent=False)
+
+    def forward(self, x):
+        hidden = self.attention(self.first(x).view(len(x), 2, 4)).flatten(1)
+        return self.head(nn.functional.silu(hidden.sort(1).values + self.shift).to(x.dtype))
+
+
+def test_a_users_network_predicts_in_a_process_that_has_neither_its_code_nor_the_data(people):
+    model, data = stored(people, lambda shape, classes: Classifier(Own(shape, classes)))
+    people.to_csv("new.csv", index=False)
+    code = "from lipreg.prediction import write_predictions; write_predictions('study', 'new.csv', 'out.csv')"
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"PYTHONPATH": str(TESTS.parent)})
+    np.testing.assert_allclose(pd.read_csv("out.csv").iloc[:, 1:], model(data.transform(people)).softmax(1), atol=1e-5)
+
+    edit_description(lambda description: description["graph"]["steps"][0].update(operator="from_file.default"))
+    with pytest.raises(ValueError, match=r"from_file\.default is not one of torch's core operators"):
+        predict("study", people)
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if x.isfinite().all() else x
+
+
+def test_a_network_that_cannot_be_traced_is_given_again(people):
+    with pytest.warns(UserWarning, match="Only the network's weights are stored"):
+        model, data = stored(people, lambda shape, classes: Classifier(Branching(shape[0], classes)))
+    with pytest.raises(ValueError, match="network="):
+        predict("study", people)
+    result = predict("study", people, network=lambda shape, classes: Branching(shape[0], classes))
+    np.testing.assert_allclose(result.iloc[:, 1:], model(data.transform(people)).softmax(1), atol=1e-6)
+    with pytest.raises(ValueError, match="does not fit the network"):
+        predict("study", people, network=lambda shape, classes: Branching(1, classes))
+
+
+def test_text_stays_text_and_kept_columns_stay_as_written(people):
+    stored(people.assign(y=["=1+1", "@home"] * 30))
+    Path("new.csv").write_text('ID,city,age,=note\n007,Oslo,30,-2+3\n08,Nice,40,"a\rb"\n')
+    write_predictions("study", "new.csv", "out/new.csv", keep=["id", "=note"])
+    with Path("out/new.csv").open(newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["id", "'=note", "prediction", "probability_=1+1", "probability_@home"]
+    assert [row[0] for row in rows] == ["007", "08"]
+    assert rows[0][1] == "'-2+3"
+    assert {row[2] for row in rows} <= {"'=1+1", "'@home"}
+
+
+def test_a_full_disk_leaves_the_earlier_predictions(people, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    stored(people)
+    people.to_csv("new.csv", index=False)
+    Path("out.csv").write_text("earlier")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space left on device: .*out\.csv"):
+        write_predictions("study", "new.csv", "out.csv")
+    assert Path("out.csv").read_text() == "earlier"
+    assert {path.name for path in Path().iterdir()} == {"study", "new.csv", "out.csv"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "out", "message"),
+    [
+        ("age,town\n1,Oslo\n", "out.csv", "lack.*'city'"),
+        ("age,city\n1,Oslo\nold,Nice\n", "out.csv", "Column 'Age', row 3: 'old' cannot be read"),
+        ("age,city\n1,Oslo\n", "new.csv", "holds the new rows"),
+        ("age,city\n1,Oslo\n", "out.xlsx", r"must end in \.csv"),
+    ],
+)
+def test_a_mistake_in_the_new_rows_is_named_and_writes_nothing(people, rows, out, message):
+    stored(people)
+    Path("new.csv").write_text(rows)
+    with pytest.raises(ValueError, match=message):
+        write_predictions("study", "new.csv", out)
+    assert Path("new.csv").read_text() == rows
+    assert {path.name for path in Path().iterdir()} == {"study", "new.csv"}
+
+
+class LeavesATrace:
+    def __reduce__(self):
+        return Path.touch, (Path("trace"),)
+
+
+def test_a_file_that_is_no_model_is_named_and_runs_no_code(people):
+    def refused(path, message):
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
+            predict(path, people)
+
+    refused("absent", "absent is neither a study's folder nor a checkpoint")
+    refused(shutil.copytree(TESTS / "study" / "format_1", "old"), "old holds no model: a study of format 1")
+    torch.save({"state_dict": {}}, "plain.ckpt")
+    refused("plain.ckpt", "plain.ckpt holds no preprocessing")
+    torch.save({CHECKPOINT_KEY: LeavesATrace()}, "code.ckpt")
+    refused("code.ckpt", "code.ckpt is damaged, or is no model")
+    assert not Path("trace").exists()
+    stored(people)
+    edit_description(lambda description: description.update(architecture="pathlib.Path"))
+    refused("study", "model.safetensors is damaged: KeyError: 'pathlib.Path'")
+    edit_description(lambda description: description.update(format=2))
+    refused("study", "format 2, but this version of lipreg reads format 1")
+    os.truncate(Path("study", MODEL_FILE), 500)
+    refused("study", "model.safetensors is damaged")
