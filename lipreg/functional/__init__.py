@@ -1,6 +1,7 @@
 """Penalties and complexity measures as functions, for any training loop."""
 
-from lipreg.functional.jacobian import jacobian_forward, jacobian_penalty
+from lipreg.functional.jacobian import gradient_penalty, jacobian_forward, jacobian_penalty
+from lipreg.functional.losses import margin_loss
 from lipreg.functional.measures import (
     log10_frobenius,
     log10_l1_inf,
@@ -23,6 +24,7 @@ __all__ = [
     "WeightNorms",
     "complexity",
     "darc1_penalty",
+    "gradient_penalty",
     "jacobian_forward",
     "jacobian_penalty",
     "l2_penalty",
@@ -35,6 +37,7 @@ __all__ = [
     "log10_spectral_l1_2",
     "log10_vc",
     "margin",
+    "margin_loss",
     "margins",
     "penalized_weights",
     "positive_margin",

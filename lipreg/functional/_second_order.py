@@ -8,8 +8,8 @@ Below, `g` is the gradient that reached a layer's output, `value` is the one tha
 input `x`, and `t` is the penalty's gradient with respect to `value`.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -17,22 +17,44 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lipreg.functional._graph import nodes_between, saves_through_hooks
+from lipreg.internals.torch import saved_by
+
 aten = torch.ops.aten
 
 
-@contextmanager
-def fast_second_derivatives(outputs: Tensor, inputs: Tensor) -> Iterator[None]:
-    """Within it, `autograd.grad(outputs, inputs, create_graph=True)` builds the cheaper graph."""
+def input_gradients(outputs: Tensor, inputs: Sequence[Tensor], directions: Iterable[Tensor]) -> list[Sequence[Tensor]]:
+    """The gradient of the outputs along each direction. While gradients are on, it can be differentiated in turn."""
+    if not (outputs.requires_grad and all(x.requires_grad for x in inputs)):
+        raise ValueError(
+            "The outputs carry no gradient to the inputs. Call `inputs.requires_grad_()` before the "
+            "forward pass and run it with gradients on, or use `jacobian_forward`, which does both."
+        )
+    learning = torch.is_grad_enabled()
+    gradient = partial(torch.autograd.grad, retain_graph=True, create_graph=learning, materialize_grads=len(inputs) > 1)
     with ExitStack() as hooks:
-        pending, seen = [outputs.grad_fn], {None, inputs.grad_fn}
-        while pending:
-            node: Any = pending.pop()
-            if node not in seen:
-                seen.add(node)
-                pending.extend(parent for parent, _ in node.next_functions)
-                if rule := _RULES.get(type(node).__name__):
-                    hooks.enter_context(node.register_hook(partial(rule.hook, node)))
-        yield
+        for node in nodes_between(outputs, inputs) if learning else ():
+            name = type(node).__name__
+            if rule := _RULES.get(name):
+                hooks.enter_context(node.register_hook(partial(rule.hook, node)))
+            elif name.startswith(_ONCE_DIFFERENTIABLE):
+                hooks.enter_context(node.register_hook(partial(_explain_missing_derivative, name)))
+        return [gradient(outputs, inputs, each.reshape(outputs.shape).to(outputs.dtype)) for each in directions]
+
+
+def _explain_missing_derivative(name: str, results: tuple[Tensor | None, ...], grads: Any) -> None:
+    """The term's value is right, so the error waits for a backward pass through it."""
+
+    def refuse(grad: Tensor) -> None:
+        raise RuntimeError(
+            f"The penalty needs a second derivative, and {name} has none. Let `jacobian_forward(model, x)` run the "
+            "model: it turns off fused attention, cuDNN's recurrent layers and compiled graphs. For attention alone, "
+            "run the forward pass within `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`."
+        )
+
+    for value in results:
+        if value is not None and value.requires_grad:
+            value.register_hook(refuse)
 
 
 class _Rule(torch.autograd.Function):
@@ -51,13 +73,12 @@ class _Rule(torch.autograd.Function):
         if (
             type(value) is not Tensor  # none, or a subclass with rules of its own
             or value.is_complex()
-            # Activation checkpointing gives each saved tensor out only once.
-            or any(getattr(node, f"_raw_saved_{name}").unpack_hook for name in cls.tensors)
+            or saves_through_hooks(node)  # activation checkpointing gives each saved tensor out only once
             or not cls.suits(node)
         ):
             return results
-        settings = [getattr(node, f"_saved_{name}") for name in cls.settings]
-        tensors = [getattr(node, f"_saved_{name}") for name in cls.tensors]
+        settings = [saved_by(node, name) for name in cls.settings]
+        tensors = [saved_by(node, name) for name in cls.tensors]
         return cls.apply((value.detach(), settings), grads[0], *tensors), *others
 
     @staticmethod
@@ -90,13 +111,15 @@ class _BatchNorm(_Rule):
     Per channel, with r = 1 / deviation and n = r (x - mean), the layer's backward pass is the symmetric
     map B(g) = gamma r (g - mean(g) - n mean(g n)). So the derivatives of <t, B(g)> are B(t) for g,
     <t, B(g)> / gamma for gamma, and -r (n mean(t B(g)) + B(g) mean(t n) + B(t) mean(g n)) for x.
+
+    cuDNN's node saves the mean and r under the same names, and autograd's formula reads them alike.
     """
 
     tensors = ("input", "weight", "result1", "result2")
 
     @classmethod
     def suits(cls, node: Any) -> bool:
-        return node._saved_training and node._saved_weight is not None
+        return saved_by(node, "training") and saved_by(node, "weight") is not None
 
     @staticmethod
     @once_differentiable
@@ -137,5 +160,7 @@ class _Hardsigmoid(_Rule):
 _RULES: dict[str, type[_Rule]] = {
     "ConvolutionBackward0": _Convolution,
     "NativeBatchNormBackward0": _BatchNorm,
+    "CudnnBatchNormBackward0": _BatchNorm,
     "HardsigmoidBackward0": _Hardsigmoid,
 }
+_ONCE_DIFFERENTIABLE = ("ScaledDotProduct", "CudnnRnn", "MiopenRnn", "CompiledFunction")

@@ -1,18 +1,22 @@
 """What every penalty and measure asks of a tensor."""
 
+import torch
 from torch import Tensor
-
-from lipreg.norms import at_least_single
 
 
 def precise(tensor: Tensor) -> Tensor:
     """The tensor in float32 or better: sums of squares overflow float16 and stall in bfloat16."""
-    return tensor.to(at_least_single(tensor.dtype))
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor's two parts along a new last axis, which keeps its l2 norm. A real one stays as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def sum_of_squares(tensor: Tensor) -> Tensor:
-    """The sum of the squared entries, with no temporary of the tensor's size."""
-    values = precise(tensor).flatten()
+    """The sum of the entries' squared magnitudes, with no temporary of the tensor's size."""
+    values = precise(as_real(tensor)).flatten()
     return values.dot(values)
 
 

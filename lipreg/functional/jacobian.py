@@ -1,21 +1,23 @@
-"""The Jacobian penalty, and a forward pass that it can differentiate twice."""
+"""The penalties on how fast the outputs change with the input: the Jacobian penalty and WGAN-GP's."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor
 
-from lipreg.functional._second_order import fast_second_derivatives
-from lipreg.functional._tensors import per_sample, sum_of_squares
+from lipreg.checks import number, whole_number
+from lipreg.feeding import Call, Model, output_of
+from lipreg.functional._plain_forward import forward_with_term
+from lipreg.functional._second_order import input_gradients
+from lipreg.functional._tensors import as_real, per_sample, sum_of_squares
 
 
 def jacobian_penalty(
-    outputs: Tensor,
-    inputs: Tensor,
+    outputs: Any,
+    inputs: Tensor | Sequence[Tensor],
     projections: int = 1,
     *,
     generator: torch.Generator | None = None,
@@ -27,8 +29,9 @@ def jacobian_penalty(
     `dz_i/dx_j` count too.
 
     Args:
-        outputs: The model's outputs `z`, of shape `(m, ...)`.
+        outputs: The model's outputs `z`, of shape `(m, ...)`, or a result that holds them as `logits`.
         inputs: The batch `x` that they were computed from, in any layout. It must require gradients.
+            Several tensors count as one input.
         projections: The number of directions. With one per output, or more, the value is exact.
         generator: The source of the directions. By default torch's own.
 
@@ -37,74 +40,106 @@ def jacobian_penalty(
         >>> round(jacobian_penalty(x * torch.tensor([3.0, 4.0]), x, projections=2).item(), 3)
         25.0
     """
-    if not isinstance(projections, int) or projections < 1:
-        raise ValueError(f"The number of projections must be a positive integer, got {projections!r}.")
-    _check_inputs(inputs)
+    projections = whole_number("projections", projections)
+    inputs = list(inputs) if isinstance(inputs, tuple | list) and inputs else [inputs]  # type: ignore[list-item]
+    for x in inputs:
+        _check_real(x)
+    outputs = as_real(output_of(outputs))
     rows = per_sample(outputs)
-    if not (inputs.requires_grad and outputs.requires_grad):
-        raise ValueError(
-            "The outputs carry no gradient to the inputs. Call `inputs.requires_grad_()` before the "
-            "forward pass and run it with gradients on, or use `jacobian_forward`, which does both."
-        )
-    learning, terms = torch.is_grad_enabled(), []
-    with fast_second_derivatives(outputs, inputs) if learning else nullcontext():
-        for direction in _directions(rows, projections, generator):
-            direction = direction.view(outputs.shape).to(outputs.dtype)
-            (gradient,) = torch.autograd.grad(outputs, inputs, direction, retain_graph=True, create_graph=learning)
-            terms.append(sum_of_squares(gradient) / len(rows))
-    return terms[0] if len(terms) == 1 else torch.stack(terms).mean()
+    gradients = input_gradients(outputs, inputs, _directions(rows, projections, generator))
+    first, *others = (sum_of_squares(part) for gradient in gradients for part in gradient)
+    return sum(others, first) / (len(rows) * len(gradients))
 
 
 def jacobian_forward(
-    model: nn.Module,
-    inputs: Tensor,
+    model: Model,
+    inputs: Tensor | Mapping[str, Any] | Call,
     projections: int = 1,
     *,
     generator: torch.Generator | None = None,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Run the model once, and return its outputs and their `jacobian_penalty`.
+) -> tuple[Any, Tensor]:
+    """Run the model once, and return its result and the `jacobian_penalty` of its outputs.
 
     Fused attention, cuDNN's recurrent layers and compiled graphs have no second derivative, so this
     pass uses their plain forms. Under `no_grad` or `inference_mode` both results are detached.
 
     Args:
-        model: Any module that returns one tensor.
-        inputs: A floating-point batch, the model's first argument. It is not changed.
+        model: Any module that returns one tensor, or a result with `logits`.
+        inputs: A batch, or a dict of the model's arguments. It is not changed. For tokens, the
+            Jacobian is taken at their embeddings.
         projections: As for `jacobian_penalty`.
         generator: As for `jacobian_penalty`.
-        args: Further positional arguments of the model, such as a mask.
-        kwargs: Its keyword arguments.
+        args: Further positional arguments of the model, such as a mask. They are held fixed.
+        kwargs: Its keyword arguments, also held fixed.
 
     Example:
-        >>> logits, penalty = jacobian_forward(nn.Linear(4, 3), torch.ones(8, 4))
+        >>> logits, penalty = jacobian_forward(torch.nn.Linear(4, 3), torch.ones(8, 4))
         >>> (logits.mean() + 0.01 * penalty).backward()
     """
-    _check_inputs(inputs)
-    learning = torch.is_grad_enabled()
-    modules = list(model.modules())
-    with torch.inference_mode(False), torch.enable_grad(), _plain_kernels(modules):
-        if not inputs.requires_grad:
-            inputs = (inputs.clone() if inputs.is_inference() else inputs.detach()).requires_grad_()
-        # The model gets a copy, because it may work in place.
-        outputs = model(inputs.clone(), *args, **(kwargs or {}))
-        with torch.set_grad_enabled(learning):
-            penalty = jacobian_penalty(outputs, inputs, projections, generator=generator)
-    if not learning:
-        return outputs.detach(), penalty
-    for module in modules:
-        # FSDP2 took that for the step's backward pass, and freed weights that the real one reads.
-        if hasattr(type(module), "unshard"):
-            module.unshard()  # type: ignore[operator]
-    return outputs, penalty
+    call = inputs if isinstance(inputs, Call) else Call.around(model, inputs, args, kwargs)
+    return forward_with_term(model, call, partial(jacobian_penalty, projections=projections, generator=generator))
 
 
-def _check_inputs(inputs: Tensor) -> None:
+def gradient_penalty(
+    critic: Model,
+    real: Tensor,
+    fake: Tensor,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    target: float = 1.0,
+    one_sided: bool = False,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """WGAN-GP's term, `sum_i (||dD(x_i)/dx_i|| - target)^2 / m`, at a random `x_i` between `real_i` and `fake_i`.
+
+    Each norm is over all axes of one sample. No gradient reaches `real` or `fake`, and so none the generator.
+
+    Args:
+        critic: `D`, a module or a function. Several scores for one sample, as a patch critic gives, are summed.
+        real: A batch of `m` samples.
+        fake: A batch of the same shape.
+        args: Further positional arguments of the critic, such as class labels. They are held fixed.
+        kwargs: Its keyword arguments, also held fixed.
+        target: The norm that costs nothing.
+        one_sided: Whether smaller norms cost nothing either.
+        generator: The source of the points. By default torch's own.
+
+    Example:
+        >>> real, fake = torch.randn(2, 8, 4)
+        >>> gradient_penalty(lambda x: 3 * x[:, 0], real, fake).item()
+        4.0
+    """
+    target = number("target", target, zero=True)
+    for batch in (real, fake):
+        _check_real(batch)
+    if real.shape != fake.shape or real.ndim == 0:
+        raise ValueError(
+            f"real and fake must be batches of one shape, got {tuple(real.shape)} and {tuple(fake.shape)}."
+        )
+    shares = torch.rand(len(real), generator=generator, device=(generator or real).device).to(real)
+    points = fake.detach().to(real).lerp(real.detach(), shares.view(-1, *[1] * (real.ndim - 1)))
+
+    def term(outputs: Tensor, inputs: list[Tensor]) -> Tensor:
+        if outputs.shape[:1] != real.shape[:1]:
+            raise ValueError(f"The critic must score each of {len(real)} samples, got shape {tuple(outputs.shape)}.")
+        scores = per_sample(outputs)
+        # A sign changes no sample's norm. Without it, the gradients would cancel in train-mode BatchNorm.
+        (signs,) = _directions(scores[:, :1], 1, generator)
+        ((gradient,),) = input_gradients(outputs, inputs, [signs.expand_as(scores)])
+        excess = torch.linalg.vector_norm(per_sample(gradient), dim=1) - target
+        return (excess.relu() if one_sided else excess).square().mean()
+
+    return forward_with_term(critic, Call.around(critic, points, args, kwargs), term)[1]
+
+
+def _check_real(inputs: object) -> None:
     if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
         kind = inputs.dtype if isinstance(inputs, Tensor) else type(inputs).__name__
         raise TypeError(
-            f"Inputs of type {kind} have no Jacobian. Pass one floating-point tensor: for tokens, their embeddings."
+            f"Inputs of type {kind} have no Jacobian. Pass a floating-point tensor: for tokens, their embeddings."
         )
 
 
@@ -125,13 +160,3 @@ def _directions(rows: Tensor, count: int, generator: torch.Generator | None) -> 
         for frequency in range(1, min(count, width)):
             angles = (frequency * positions % width).to(rows.dtype) * (2 * math.pi / width)
             yield signs * (angles.cos() + angles.sin())
-
-
-@contextmanager
-def _plain_kernels(modules: list[nn.Module]) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if any(isinstance(module, nn.RNNBase) for module in modules):
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-        yield

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lipreg.functional._tensors import per_sample, precise, sum_of_squares
+from lipreg.internals.torch import own_parameters
 from lipreg.layers import is_sharded
 
 
@@ -23,7 +24,7 @@ def penalized_weights(model: nn.Module) -> list[Tensor]:
     weights = {
         id(parameter): parameter
         for module in model.modules()
-        for name, parameter in module._parameters.items()
+        for name, parameter in own_parameters(module).items()
         if parameter is not None
         and not nn.parameter.is_lazy(parameter)
         and parameter.ndim > 1
@@ -34,7 +35,7 @@ def penalized_weights(model: nn.Module) -> list[Tensor]:
 
 
 def l2_penalty(weights: nn.Module | Tensor | Iterable[Tensor]) -> Tensor:
-    """The sum of squared weights, `sum_l ||W_l||_F^2`.
+    """The sum of squared weights, `sum_l ||W_l||_F^2`. A complex weight counts by its magnitude.
 
     Args:
         weights: Tensors, or a model, which stands for its `penalized_weights`. A sharded weight
@@ -51,7 +52,7 @@ def l2_penalty(weights: nn.Module | Tensor | Iterable[Tensor]) -> Tensor:
     whole, terms = [], []
     for weight in weights:
         if is_sharded(weight):
-            terms.append(precise(weight).square().sum().full_tensor())  # type: ignore[attr-defined]
+            terms.append(precise(weight.abs()).square().sum().full_tensor())  # type: ignore[attr-defined]
         else:
             whole.append(weight)
     if whole:

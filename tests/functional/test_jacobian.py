@@ -3,6 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from lipreg.functional import jacobian_forward, jacobian_penalty
 
@@ -102,11 +104,15 @@ def test_float16_stays_finite():
 def test_bad_arguments_are_named():
     x = torch.ones(2, 3, requires_grad=True)
     with pytest.raises(TypeError, match="int64 have no Jacobian"):
-        jacobian_forward(nn.Embedding(3, 2), torch.tensor([[0, 1]]))
+        jacobian_forward(nn.Identity(), torch.tensor([[0, 1]]))
+    with pytest.raises(TypeError, match="int64 have no Jacobian"):
+        jacobian_penalty(2 * x, x.long())
+    with pytest.raises(TypeError, match="tuple have no Jacobian"):
+        jacobian_forward(nn.Identity(), (x, x))
     with pytest.raises(ValueError, match="requires_grad_"):
         jacobian_penalty(2 * x, x.detach())
     for projections in (0, 1.5):
-        with pytest.raises(ValueError, match="positive integer"):
+        with pytest.raises(ValueError, match="projections must be a whole number"):
             jacobian_penalty(2 * x, x, projections)
 
 
@@ -114,3 +120,113 @@ def test_samples_are_counted_in_the_outputs_when_time_comes_first():
     rnn, x = nn.GRU(3, 2), torch.randn(7, 4, 3, requires_grad=True)
     expected = by_loop(lambda batch: rnn(batch.transpose(0, 1))[0][-1], x.transpose(0, 1))
     torch.testing.assert_close(jacobian_penalty(rnn(x)[0][-1], x, projections=2), expected)
+
+
+def gradients(value, model):
+    return torch.autograd.grad(value, [p for p in model.parameters() if p.requires_grad], materialize_grads=True)
+
+
+class Attention(nn.Module):
+    def __init__(self, run=lambda block, x: block(x)):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True) for _ in range(2))
+        self.head, self.run = nn.Linear(8, 3), run
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.run(block, x)
+        return self.head(x.flatten(1))
+
+
+def checkpointed(block, x):
+    return checkpoint(block, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    "run", [checkpointed, lambda block, x: checkpointed(lambda y: checkpointed(block, y), x)], ids=["once", "nested"]
+)
+def test_checkpointed_attention_beside_passes_with_the_fused_kernel(run):
+    def gradient(model):
+        x = batch()
+        logits, value = jacobian_forward(model, model(x).repeat(1, 3)[:, :8].view_as(x), 3)
+        return gradients(logits.square().mean() + value + model(x).square().mean(), model)
+
+    torch.testing.assert_close(gradient(Attention(run).double()), gradient(Attention().double()))
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_after_fused_attention_the_value_is_right_and_backward_says_what_to_do():
+    model, x = Attention().double(), batch().requires_grad_()
+    value = jacobian_penalty(model(x), x, 3)
+    with pytest.raises(RuntimeError, match=r"ScaledDotProduct.* has none.*jacobian_forward.*SDPBackend.MATH"):
+        value.backward()
+    with sdpa_kernel(SDPBackend.MATH):
+        outputs, expected = model(x), by_loop(model, x)
+    torch.testing.assert_close(value, expected)
+    torch.testing.assert_close(gradients(jacobian_penalty(outputs, x, 3), model), gradients(expected, model))
+
+
+def test_a_recurrent_layer_leaves_the_precision_switches_alone(monkeypatch):
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            seen.append((torch.backends.cudnn.enabled, torch.backends.cudnn.fp32_precision))
+            return super().forward(x)[0][:, -1]
+
+    monkeypatch.setattr(torch.backends, "fp32_precision", "ieee")
+    model, x, seen = Recurrent(4, 3, batch_first=True).double(), batch(), []
+    value = jacobian_forward(model, x, 3)[1]
+    torch.testing.assert_close(value, by_loop(model, x))
+    assert seen[:2] == [(False, "ieee"), (True, "ieee")]
+
+
+def test_several_tensors_count_as_one_input():
+    model, x = network(), batch()
+    halves = [half.requires_grad_() for half in x.split(1, 1)]
+    torch.testing.assert_close(jacobian_penalty({"logits": model(torch.cat(halves, 1))}, halves, 3), by_loop(model, x))
+
+
+def test_complex_outputs_count_with_both_parts():
+    assert jacobian_forward(lambda x: (3 + 4j) * x, torch.randn(4, 1), 2)[1].item() == pytest.approx(25)
+
+
+def test_further_inputs_are_held_fixed():
+    def field(t, x, shift):
+        return t * x + shift
+
+    t, x = torch.full((4, 1), 3.0), torch.randn(4, 2)
+    assert jacobian_forward(field, x, args=(x,), kwargs={"t": t})[1] == 18
+    assert jacobian_forward(field, {"t": t, "x": x, "shift": x, "labels": t})[1] == 18
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("frozen", [False, True], ids=["trainable", "frozen embeddings"])
+@pytest.mark.parametrize("saving", [False, True], ids=["", "checkpointed"])
+@pytest.mark.parametrize("kind", ["gpt2", "distilbert"])
+def test_tokens_have_their_jacobian_at_the_embeddings(kind, saving, frozen):
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    sizes = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_dim": 8}
+    config = AutoConfig.for_model(kind, **sizes, pad_token_id=0, initializer_range=0.5, use_cache=False)
+    for name in config.to_dict():
+        if "drop" in name:
+            setattr(config, name, 0.0)
+    model = AutoModelForSequenceClassification.from_config(config).double().train()
+    model.get_input_embeddings().requires_grad_(not frozen)
+    tokens, mask = torch.randint(1, 11, (2, 4)), torch.tensor([[1, 1, 1, 1], [0, 1, 1, 1]])
+    with sdpa_kernel(SDPBackend.MATH):
+        jacobian = torch.autograd.functional.jacobian(
+            lambda vectors: model(inputs_embeds=vectors, attention_mask=mask).logits,
+            model.get_input_embeddings()(tokens),
+            create_graph=True,
+        )
+    expected = jacobian.square().sum() / 2
+    if saving:
+        model.gradient_checkpointing_enable()
+    result, value = jacobian_forward(model, {"input_ids": tokens, "attention_mask": mask}, 2)
+    torch.testing.assert_close(result.logits, model(tokens, attention_mask=mask).logits)
+    torch.testing.assert_close((value, gradients(value, model)), (expected, gradients(expected, model)))
+    with torch.inference_mode():
+        result, measured = jacobian_forward(model, tokens.clone(), 2, kwargs={"attention_mask": mask.clone()})
+    assert not result.logits.requires_grad
+    torch.testing.assert_close(measured, expected)

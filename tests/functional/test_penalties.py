@@ -56,6 +56,15 @@ def test_l2_has_second_derivatives():
     assert torch.autograd.gradgradcheck(lambda *w: l2_penalty(w), weights)
 
 
+@pytest.mark.parametrize("penalty", [l2_penalty, lcnn_penalty])
+def test_complex_values_count_by_their_magnitude(penalty):
+    values = torch.randn(1, 3, dtype=torch.complex128, requires_grad=True)
+    expected = (values.real**2 + values.imag**2).sum()
+    for value in (penalty(values), penalty(values.conj())):
+        torch.testing.assert_close(value, expected)
+        torch.testing.assert_close(torch.autograd.grad(value, values)[0], 2 * values)
+
+
 def test_l2_of_nothing_is_zero():
     assert l2_penalty(nn.ReLU()) == 0
 

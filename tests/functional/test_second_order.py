@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch._decomp import decomposition_table
 from torch.utils.checkpoint import checkpoint
 
 from lipreg.functional import jacobian_penalty
@@ -55,6 +56,36 @@ def test_batch_norm(shape, affine, training):
         layer.weight.data = torch.tensor([-1.5, 0.0, 0.7], dtype=torch.float64)
         nn.init.normal_(layer.bias)
     assert_like_autograd(layer, 3 + 2 * torch.randn(shape, dtype=torch.float64))
+
+
+@pytest.fixture
+def cudnn_batch_norm():
+    """cuDNN's operators and graph node on the CPU, with the kernels that torch decomposes them into."""
+    library = torch.library.Library("aten", "IMPL")
+    for name in ("cudnn_batch_norm", "cudnn_batch_norm_backward"):
+        library.impl(name, decomposition_table[getattr(torch.ops.aten, name).default], "CPU")
+    yield torch.cudnn_batch_norm
+    library._destroy()
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_node_of_cudnn_batch_norm(cudnn_batch_norm, layout, training):
+    layer = nn.BatchNorm2d(3).double()
+    layer.weight.data = torch.tensor([-1.5, 0.0, 0.7], dtype=torch.float64)
+    state = layer.weight, layer.bias, layer.running_mean, layer.running_var
+    x = (3 + 2 * torch.randn(4, 3, 2, 2, dtype=torch.float64)).contiguous(memory_format=layout)
+    names = node_names(
+        assert_like_autograd(layer, x, lambda x: cudnn_batch_norm(x, *state, training, 0.1, 1e-5)[0]).grad_fn
+    )
+    assert "CudnnBatchNormBackward0" in names
+    assert ("_BatchNormBackward" in names) == training
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cudnn_batch_norm_on_cuda():
+    layer, x = nn.BatchNorm2d(3).double().cuda(), torch.randn(4, 3, 5, 5, dtype=torch.float64).cuda()
+    assert {"CudnnBatchNormBackward0", "_BatchNormBackward"} <= node_names(assert_like_autograd(layer, x).grad_fn)
 
 
 def block():

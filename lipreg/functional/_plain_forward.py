@@ -1,0 +1,76 @@
+"""A forward pass that can be differentiated twice, for the penalties on a gradient."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lipreg.feeding import Call, Model, differentiable, output_of
+from lipreg.functional._graph import nodes_between, saves_through_hooks
+from lipreg.internals.torch import tree_map_only
+
+
+def forward_with_term(
+    model: Model, call: Call, term: Callable[[Tensor, list[Tensor]], Tensor], forward: Model | None = None
+) -> tuple[Any, Tensor]:
+    """Run the model once, and return its result and `term(outputs, inputs)`. Without gradients both are detached.
+
+    Args:
+        model: A module or a function.
+        call: Its arguments.
+        term: Differentiates the outputs with respect to the inputs, which for tokens are their embeddings.
+        forward: What to run in place of the model, for a caller that is inside the model's call already.
+    """
+    if not isinstance(call.input, Tensor):
+        raise TypeError(f"Inputs of type {type(call.input).__name__} have no Jacobian. Pass a tensor first.")
+    learning = torch.is_grad_enabled()
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    # A function may hide a recurrent layer.
+    kernels = partial(_plain_kernels, recurrent=not modules or any(isinstance(m, nn.RNNBase) for m in modules))
+    with torch.inference_mode(False), torch.enable_grad(), kernels():
+        with differentiable(model, call) as (watched, inputs):
+            result = watched.run(forward or model)
+        outputs = output_of(result)
+        with torch.set_grad_enabled(learning):
+            value = term(outputs, inputs)
+    if not learning:
+        return tree_map_only(Tensor, Tensor.detach, result), value
+    for node in nodes_between((outputs, result), (call.args, dict(call.kwargs))):
+        if saves_through_hooks(node):
+            _run_within(kernels, node)
+    for module in modules:
+        # FSDP2 took the term's gradient for the step's backward pass, and freed weights that the real one reads.
+        if hasattr(type(module), "unshard"):
+            module.unshard()  # type: ignore[operator]
+    return result, value
+
+
+@contextmanager
+def _plain_kernels(recurrent: bool) -> Iterator[None]:
+    """Turn off what has no second derivative: compiled graphs, fused attention and cuDNN's recurrent layers."""
+    # `cudnn.flags` would also read and reset the TF32 switches, which raises once `fp32_precision` is set.
+    cudnn = torch.backends.cudnn.enabled
+    with torch.compiler.set_stance("force_eager"), sdpa_kernel(SDPBackend.MATH):
+        try:
+            torch.backends.cudnn.enabled = cudnn and not recurrent
+            yield
+        finally:
+            torch.backends.cudnn.enabled = cudnn
+
+
+def _run_within(context: Callable[[], Any], node: Any) -> None:
+    """Activation checkpointing repeats the forward pass from within a node, and must meet the same kernels there.
+
+    If the node raises, the context ends when the graph is freed.
+    """
+    stack = ExitStack()
+
+    def enter(grads: Any) -> None:
+        stack.enter_context(context())
+
+    node.register_prehook(enter)
+    node.register_hook(lambda results, grads: stack.close())
