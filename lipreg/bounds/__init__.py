@@ -2,5 +2,6 @@
 
 from lipreg.bounds.bound import LayerBound, LipschitzBound, lipschitz_bound
 from lipreg.bounds.certification import Certificate, certify
+from lipreg.bounds.worst_case import WorstCase
 
-__all__ = ["Certificate", "LayerBound", "LipschitzBound", "certify", "lipschitz_bound"]
+__all__ = ["Certificate", "LayerBound", "LipschitzBound", "WorstCase", "certify", "lipschitz_bound"]

@@ -1,16 +1,19 @@
 """The Lipschitz constant of a whole model, from above and below."""
 
 import math
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lipreg.bounds.inspection import inspecting, prepared
 from lipreg.bounds.lower import largest_jacobian_norm
 from lipreg.bounds.network import Network
 from lipreg.bounds.steps import Input, Rearrangement
-from lipreg.bounds.trace import Trace, as_input, inspecting
+from lipreg.bounds.trace import Trace
+from lipreg.feeding import Call
 from lipreg.norms import Order, as_order
 
 
@@ -56,15 +59,26 @@ class LipschitzBound:
         return "\n".join(lines)
 
 
-def lipschitz_bound(model: nn.Module, example_input: Tensor, p: Order) -> LipschitzBound:
+def lipschitz_bound(
+    model: nn.Module,
+    example_input: Tensor | Mapping[str, Any],
+    p: Order,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> LipschitzBound:
     """Bound the smallest L with ||f(x) - f(x')||_p <= L ||x - x'||_p for all x and x'.
 
     The result holds in eval mode, for inputs of the example's shape. The model is left as it was found.
 
     Args:
-        model: Any module that `torch.export` can trace. Several outputs count as one vector.
-        example_input: A batch for the model. A few samples are enough: their values matter only for `.lower`.
+        model: Any module that `torch.export` can trace. Several outputs count as one vector, unless one is named
+            `logits`.
+        example_input: A batch for the model, or a mapping of its arguments. A few samples are enough: their values
+            matter only for `.lower`.
         p: 1, 2 or "inf".
+        args: The arguments that follow the input. The result holds for these values of them.
+        kwargs: Keyword arguments, likewise. The input is the first argument that they leave open.
 
     Raises:
         ValueError: If the model cannot be traced, or its weights are not finite.
@@ -81,11 +95,11 @@ def lipschitz_bound(model: nn.Module, example_input: Tensor, p: Order) -> Lipsch
     """
     p = as_order(p)
     with inspecting(model):
-        example = as_input(model, example_input)
-        trace = Trace(model, example)
+        call = prepared(model, Call.around(model, example_input, args, kwargs))
+        trace = Trace(model, call)
         network, lower = Network.from_trace(trace), 0.0
         with suppress(RuntimeError, TypeError) if network.unsupported else nullcontext():  # it may have no derivative
-            lower = largest_jacobian_norm(trace, example, p)
+            lower = largest_jacobian_norm(trace, call.input, p)
         norms = {step: step.norm(p) for step in network.steps if not isinstance(step, Input)}
         layers = [
             LayerBound(step.name, step.operation, norm)

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from lipreg.bounds.inspection import inspecting, prepared
 from lipreg.bounds.margins import Margins
 from lipreg.bounds.network import Network
-from lipreg.bounds.trace import OneOutput, Trace, as_input, inspecting
+from lipreg.bounds.trace import Trace, as_one_vector
+from lipreg.feeding import Call
 from lipreg.norms import Order, as_order
 
 if TYPE_CHECKING:
@@ -87,8 +89,8 @@ def certify(model: nn.Module, loader: Iterable[Sequence[Tensor]], p: Order) -> C
         for batch in loader:
             if not isinstance(batch, Sequence) or len(batch) < 2:
                 raise TypeError("certify needs a loader whose batches are (inputs, class indices).")
-            x = as_input(model, batch[0])
-            outputs = OneOutput(model)(x.clone())
+            x = prepared(model, Call((batch[0],), {})).input
+            outputs = as_one_vector(model(x.clone()))
             if x.shape[1:] not in by_shape:
                 by_shape[x.shape[1:]] = _margins(model, x, outputs, p)
             radii.append(_radii(by_shape[x.shape[1:]], outputs.reshape(len(x), -1), batch[1]))
@@ -99,10 +101,10 @@ def certify(model: nn.Module, loader: Iterable[Sequence[Tensor]], p: Order) -> C
 
 def _margins(model: nn.Module, x: Tensor, outputs: Tensor, p: float) -> Margins:
     """Trace the first sample alone, and check that the trace speaks for the whole batch."""
-    trace = Trace(model, x[:1])
+    trace = Trace(model, Call((x[:1],), {}))
     if trace.uses_half_precision:
         raise ValueError("Half precision can round a prediction over within its radius. Use `model.float()`.")
-    margins, alone = Margins(Network.from_trace(trace), p), OneOutput(model)(x[:1].clone()).flatten()
+    margins, alone = Margins(Network.from_trace(trace), p), as_one_vector(model(x[:1].clone())).flatten()
     if outputs.squeeze().shape != alone.expand(len(x), -1).squeeze().shape:
         raise ValueError(f"certify needs one (batch, classes) tensor of logits, got shape {tuple(outputs.shape)}.")
     if (outputs.flatten()[: len(alone)] - alone).abs().max() > 1e-2 * outputs.abs().max():

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import one_hot
 
+from lipreg.bounds.inspection import copy_to, differentiating
 from lipreg.bounds.trace import Trace
 
 _DUAL = {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}
@@ -22,14 +23,14 @@ def largest_jacobian_norm(trace: Trace, example: Tensor, p: float) -> float:
     rounds, the result is a lower bound.
     """
     q = _DUAL[p]
-    search = _Jacobians(trace.function(torch.float32), example.float())
+    search = _Jacobians(trace.function(torch.float32), copy_to(example, trace.device, torch.float32))
     if not search.y.requires_grad:  # as after a comparison
         return 0.0
     directions = _exact(search, p) if search.outputs <= _MAX_EXACT_OUTPUTS else _iterate(search, p)
     best = vector_norm(search.pull(directions).double(), q, dim=1).nan_to_num().argmax()
     u = directions.double() * one_hot(best, search.samples)[:, None]
     del search
-    pulled = _Jacobians(trace.function(torch.float64), example.double()).pull(u)
+    pulled = _Jacobians(trace.function(torch.float64), copy_to(example, trace.device, torch.float64)).pull(u)
     return (vector_norm(pulled, q) / vector_norm(u, q)).nan_to_num().item()
 
 
@@ -38,7 +39,7 @@ class _Jacobians:
 
     def __init__(self, function: Callable[[Tensor], Tensor], x: Tensor) -> None:
         self.function, self.x = function, x.detach().requires_grad_()
-        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # cuDNN RNNs have no backward in eval
+        with differentiating():
             self.y = function(self.x)
         self.samples = len(x) if x.ndim > 1 and self.y.shape[:1] == x.shape[:1] else 1
         self.outputs = self.y.numel() // self.samples

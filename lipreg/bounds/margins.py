@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lipreg.bounds.network import ROUNDING, Network
-from lipreg.bounds.steps import Groupwise, Layer, Step
+from lipreg.bounds.steps import Groupwise, LinearMap, Step
 from lipreg.norms import Dense
 
 _MAX_SEPARATE_CLASSES = 32  # in l1 each pair costs a backward pass; with more classes, a class's rivals share one
@@ -30,7 +30,7 @@ class Margins:
         self._probabilities = False
         if last.operation in ("softmax", "log_softmax") and _spans_everything(last):
             self._probabilities, last = last.operation == "softmax", last.inputs[0]
-        if isinstance(last, Layer) and isinstance(last.operator, Dense) and len(last.weight) == outputs:
+        if isinstance(last, LinearMap) and isinstance(last.operator, Dense) and len(last.weight) == outputs:
             self._rows, last = last.weight, last.inputs[0]
         else:
             self._rows = torch.eye(outputs, dtype=torch.float64, device=last.device)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from lipreg.bounds.ellipsoid import Ellipsoid
-from lipreg.bounds.rules import Call, translate
-from lipreg.bounds.steps import Input, Layer, Rearrangement, Scale, Step, Unsupported, largest
+from lipreg.bounds.rules import Operation, translate
+from lipreg.bounds.steps import Input, LinearMap, Rearrangement, Scale, Step, Unsupported, peak
 from lipreg.bounds.trace import Trace
 
 T = TypeVar("T")
@@ -35,14 +35,8 @@ class Network:
     @classmethod
     def from_trace(cls, trace: Trace) -> "Network":
         """Apply each operation's rule, then join the steps that have a tighter bound together than apart."""
-        steps: dict[fx.Node, Step] = {trace.input: Input(trace.input.meta["val"])}
-        constants = trace.constants(torch.float64)
-        shared: dict[object, Step] = {}
-        for node in trace.operations:
-            steps[node] = translate(Call(node, steps, constants, shared))
-        if trace.output not in steps:
-            raise ValueError("The model's output does not depend on its input.")
-        return cls(_fold_scales(_merge_rearrangements(steps[trace.output])))
+        steps, _ = translated(trace)
+        return cls(_fold_scales(merge_rearrangements(steps[trace.output])))
 
     @property
     def unsupported(self) -> list[str]:
@@ -55,18 +49,18 @@ class Network:
             return math.inf
         if p == 1:
             return self.weighted_l1(self.output.full(1)) * ROUNDING
-        radius = self.ellipsoid.radius if p == 2 else largest(self.box)
+        radius = self.ellipsoid.radius if p == 2 else peak(self.box)
         return math.inf if math.isnan(radius) else radius * ROUNDING
 
     @cached_property
     def box(self) -> Tensor:
         """An entrywise bound on the output's change, when no entry of the input changes by more than 1."""
-        return self._propagate(self.steps[0].full(1), lambda step: step.forward)
+        return self.propagate(self.steps[0].full(1), lambda step, *changes: step.forward(*changes))
 
     @cached_property
     def ellipsoid(self) -> Ellipsoid:
         """A set that holds the output's change, when the input changes by at most 1 in the l2 norm."""
-        return self._propagate(Ellipsoid(1.0), lambda step: step.stretch)
+        return self.propagate(Ellipsoid(1.0), lambda step, *changes: step.stretch(*changes))
 
     def weighted_l1(self, weights: Tensor) -> float:
         """A bound on sum(weights |dy|), when the input changes by at most 1 in the l1 norm."""
@@ -74,17 +68,31 @@ class Network:
         for step in reversed(self.steps[1:]):
             for source, pulled in zip(step.inputs, step.backward(pending.pop(step)), strict=True):
                 pending[source] = pending.get(source, 0) + pulled
-        return largest(pending[self.steps[0]])
+        return peak(pending[self.steps[0]])
 
-    def _propagate(self, start: T, rule: Callable[[Step], Callable[..., T]]) -> T:
+    def propagate(self, start: T, through: Callable[..., T]) -> T:
+        """The output's value, if the input's is `start` and a step's is `through(step, *values of its inputs)`."""
         last_reader = {source: step for step in self.steps for source in step.inputs}
         values = {self.steps[0]: start}
         for step in self.steps[1:]:
-            values[step] = rule(step)(*(values[source] for source in step.inputs))
+            values[step] = through(step, *(values[source] for source in step.inputs))
             for source in step.inputs:
                 if last_reader[source] is step:
                     values.pop(source, None)
         return values[self.output]
+
+
+def translated(trace: Trace) -> tuple[dict[fx.Node, Step], list[Operation]]:
+    """The step for each node that depends on the input, and the operations as their rules left them."""
+    steps: dict[fx.Node, Step] = {trace.input: Input(trace.input.meta["val"].shape, trace.device)}
+    constants, operations = trace.constants(torch.float64), []
+    shared: dict[object, Step] = {}
+    for node in trace.operations:
+        operations.append(Operation(node, trace, steps, constants, shared))
+        steps[node] = translate(operations[-1])
+    if trace.output not in steps:
+        raise ValueError("The model's output does not depend on its input.")
+    return steps, operations
 
 
 def _ancestors(last: Step, through: type[Step] = Step) -> list[Step]:
@@ -98,7 +106,8 @@ def _ancestors(last: Step, through: type[Step] = Step) -> list[Step]:
     return list(TopologicalSorter(graph).static_order())
 
 
-def _merge_rearrangements(output: Step) -> Step:
+def merge_rearrangements(output: Step) -> Step:
+    """Make one step of each run of rearrangements that leads to `output`, and return the new output."""
     merged: dict[Step, Step] = {}
     steps = _ancestors(output)
     ends = [output, *(source for step in steps if not isinstance(step, Rearrangement) for source in step.inputs)]
@@ -135,7 +144,7 @@ def _fold_scales(output: Step) -> Step:
     for step in steps:
         sole_reader = isinstance(step, Scale) and readers[step.inputs[0]] == 1
         step.inputs = [folded.get(source, source) for source in step.inputs]
-        if isinstance(step, Scale) and sole_reader and isinstance(layer := step.inputs[0], Layer):
+        if isinstance(step, Scale) and sole_reader and isinstance(layer := step.inputs[0], LinearMap):
             gain = step.gain_along(layer.axis)
             if gain is not None:
                 layer.absorb(gain)

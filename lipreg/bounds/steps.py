@@ -38,13 +38,17 @@ class Step:
         """For l2: from a set that holds each dx, a set that holds dy."""
         raise NotImplementedError
 
+    def radius(self, p: float, *radii: float) -> float:
+        """A bound on ||dy||_p, from a bound on each ||dx||_p."""
+        if p == 1:
+            return sum(radius * peak(v) for radius, v in zip(radii, self.backward(self.full(1)), strict=True))
+        if p == 2:
+            return self.stretch(*map(Ellipsoid, radii)).radius
+        return peak(self.forward(*(source.full(radius) for source, radius in zip(self.inputs, radii, strict=True))))
+
     def norm(self, p: float) -> float:
         """A bound on ||dy||_p when each input changes by at most 1."""
-        if p == 1:
-            return sum(largest(weights) for weights in self.backward(self.full(1)))
-        if p == 2:
-            return self.stretch(*(Ellipsoid(1.0) for _ in self.inputs)).radius
-        return largest(self.forward(*(source.full(1) for source in self.inputs)))
+        return self.radius(p, *[1.0] * len(self.inputs))
 
     def full(self, value: float) -> Tensor:
         """A tensor of the result's shape that holds `value` everywhere."""
@@ -54,8 +58,8 @@ class Step:
 class Input(Step):
     """The network's input."""
 
-    def __init__(self, like: Tensor) -> None:
-        super().__init__([], like)
+    def __init__(self, shape: torch.Size, device: torch.device) -> None:
+        super().__init__([], torch.empty((), device=device).expand(shape))
         self.operation = "input"
 
 
@@ -103,7 +107,7 @@ class Scale(Step):
         return (self.forward(weights),)
 
     def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
-        (change,), norm = changes, largest(self.gain.abs())
+        (change,), norm = changes, peak(self.gain.abs())
         if change.axes is None or not norm or (gain := self.gain_along(-1)) is None:
             return Ellipsoid(change.radius * norm)
         return Ellipsoid(change.radius * norm, change.axes * (gain / norm)[:, None])
@@ -176,7 +180,7 @@ class Mixture(Step):
             return Ellipsoid(unit)
         radii = [change.radius / unit for change in changes]
         pulled = self.backward(self.forward(*(x.full(radius) for x, radius in zip(self.inputs, radii, strict=True))))
-        return Ellipsoid(unit * math.sqrt(sum(radius * largest(v) for radius, v in zip(radii, pulled, strict=True))))
+        return Ellipsoid(unit * math.sqrt(sum(radius * peak(v) for radius, v in zip(radii, pulled, strict=True))))
 
     def _origin(self) -> tuple[Tensor, ...]:
         return tuple(source.full(0) for source in self.inputs)
@@ -199,8 +203,11 @@ class Padding(Rearrangement):
         self.widths, self.mode = widths, mode
 
 
-class Layer(Step):
-    """A dense layer or a convolution: `apply(x, weight)`, whose output channels lie along `axis`."""
+class LinearMap(Step):
+    """A dense layer or a convolution: `apply(x, weight)`, whose output channels lie along `axis`.
+
+    A convolution's operator includes the `padding` that comes before `apply`.
+    """
 
     def __init__(
         self,
@@ -210,9 +217,10 @@ class Layer(Step):
         weight: Tensor,
         apply: Callable[[Tensor, Tensor], Tensor],
         axis: int,
+        padding: Padding | None = None,
     ) -> None:
         super().__init__([x], like)
-        self.operator, self.weight, self.apply, self.axis = operator, weight, apply, axis
+        self.operator, self.weight, self.apply, self.axis, self.padding = operator, weight, apply, axis, padding
 
     def absorb(self, gain: Tensor) -> None:
         """Multiply each output channel by its gain."""
@@ -224,7 +232,7 @@ class Layer(Step):
         self.weight = (blocks * gain.reshape(shape)).reshape(self.weight.shape)
 
     def forward(self, *changes: Tensor) -> Tensor:
-        return self.apply(changes[0], self.weight.abs())
+        return self.apply(self.padding.function(*changes) if self.padding else changes[0], self.weight.abs())
 
     def backward(self, weights: Tensor) -> tuple[Tensor, ...]:
         return (vjp(self.forward, self.inputs[0].full(0), weights)[1],)
@@ -242,7 +250,7 @@ class Layer(Step):
         return self.operator.norm(self.weight, 2).item()
 
 
-def largest(values: Tensor) -> float:
+def peak(values: Tensor) -> float:
     """The largest of some bounds. An overflow, which may have left NaN behind, gives infinity."""
     top = values.max().item() if values.numel() else 0.0
     return math.inf if math.isnan(top) else top

@@ -1,8 +1,8 @@
 """A model as a graph of ATen operations that mutate nothing."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import OutputKind
-from torch.utils._pytree import tree_leaves
 
-from lipreg.layers import evaluating
+from lipreg.bounds.inspection import copy_to
+from lipreg.feeding import Call, output_of
+from lipreg.internals.torch import tree_leaves, tree_map_only
+from lipreg.norms import widened
 
 # These read the shape of their input, and none of its values.
 _SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "new_empty", "new_full", "new_ones", "new_zeros"}
@@ -26,36 +28,6 @@ _STAND_INS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-@contextmanager
-def inspecting(model: nn.Module) -> Iterator[None]:
-    """Run `model` in eval mode, whatever the caller's autograd mode, then restore modes and the random state."""
-    device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
-    with (
-        evaluating(model),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-        torch.compiler.set_stance("force_eager"),
-    ):
-        yield
-
-
-def as_input(model: nn.Module, x: Tensor) -> Tensor:
-    """A checked copy of `x`, on the device and in the precision of `model`."""
-    if not isinstance(x, Tensor):
-        raise TypeError(f"The model's input must be one tensor, without the targets, got {type(x).__name__}.")
-    if not x.is_floating_point():
-        raise TypeError(
-            f"A Lipschitz constant needs a floating-point input, got {x.dtype}. "
-            "If the model starts with an embedding or a conversion, pass the part that follows it."
-        )
-    if not x.numel() or not x.isfinite().all():
-        raise ValueError("The model's input is empty, or holds NaN or infinity.")
-    like = next((weight for weight in model.parameters() if weight.is_floating_point()), x)
-    return x.detach().to(like.device, like.dtype, copy=True)
-
-
 def operation_name(node: fx.Node) -> str:
     """The operation without namespace or overload: `aten.add.Tensor` is `add`."""
     return getattr(node.target, "__name__", node.name).partition(".")[0]
@@ -67,12 +39,14 @@ def module_name(node: fx.Node) -> str:
     return ".".join(part for part in paths[-1].split(".")[1:] if part != "_orig_mod")
 
 
-def execute(node: fx.Node, values: Mapping[fx.Node, Any], dtype: torch.dtype) -> Any:
-    """Run one node on the given values of its arguments, with `dtype` for any precision that it asks for."""
+def execute(node: fx.Node, values: Mapping[fx.Node, Any], dtype: torch.dtype, device: torch.device) -> Any:
+    """Run one node on the given values of its arguments, with these for any precision and device that it asks for."""
 
     def resolve(argument: Any) -> Any:
         if isinstance(argument, fx.Node):
             return values[argument]
+        if isinstance(argument, torch.device):
+            return device
         return dtype if isinstance(argument, torch.dtype) and argument.is_floating_point else argument
 
     args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)  # type: ignore[misc]
@@ -80,58 +54,62 @@ def execute(node: fx.Node, values: Mapping[fx.Node, Any], dtype: torch.dtype) ->
     return function(*args, **kwargs)
 
 
-class OneOutput(nn.Module):
-    """A model whose outputs, if it has several, are joined into one vector."""
+def as_one_vector(result: Any) -> Tensor:
+    """A model's `logits` if it names any, or else all of its outputs."""
+    outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+    if not outputs or hasattr(result, "logits") or (isinstance(result, Mapping) and "logits" in result):
+        return output_of(result)
+    return outputs[0] if len(outputs) == 1 else torch.cat([output.flatten() for output in outputs])
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
 
-    def forward(self, x: Tensor) -> Tensor:
-        outputs = [leaf for leaf in tree_leaves(self.model(x)) if isinstance(leaf, Tensor)]
-        if not outputs:
-            raise TypeError("The model returns no tensor.")
-        return outputs[0] if len(outputs) == 1 else torch.cat([output.flatten() for output in outputs])
+def further_inputs(call: Call) -> list[Tensor]:
+    """The tensors of a call that are held fixed."""
+    return [leaf for leaf in tree_leaves(_without_input(call)) if isinstance(leaf, Tensor)]
 
 
 class Trace:
-    """What a model computes on inputs of one shape. Build and use it inside `inspecting`.
+    """What a model computes on arguments of one shape. Build it inside `inspecting`.
+
+    Args:
+        read: Finds the output in what the model returns.
 
     Attributes:
         input: The node of the model's input.
+        further: The nodes of its `further_inputs`.
         output: The node of its result.
         operations: In order, the nodes that lead to the result and are random or depend on the input.
+        sources: For each other node, the weights, buffers and further inputs from which its value is computed.
+        device: Where the trace runs: on the model's device, if that has float64.
     """
 
-    def __init__(self, model: nn.Module, example: Tensor) -> None:
-        program = _export(model, example)
-        signature, nodes = program.graph_signature, {node.name: node for node in program.graph.nodes}
+    def __init__(self, model: nn.Module, call: Call, read: Callable[[Any], Tensor] = as_one_vector) -> None:
+        self._model, self._further = _OnTensors(model, call, read), further_inputs(call)
+        self._program = _export(self._model, (call.input, *self._further))
+        signature, nodes = self._program.graph_signature, {node.name: node for node in self._program.graph.nodes}
         (output,) = (spec.arg.name for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT)
-        self.input: fx.Node = nodes[signature.user_inputs[0]]
+        self.input, *self.further = (nodes[name] for name in signature.user_inputs)
         self.output: fx.Node = nodes[output]
-        self.operations: list[fx.Node] = []
+        self.device = widened(call.input.new_empty(0)).device
+        self._names = {nodes[spec.arg.name]: spec.target for spec in signature.input_specs if spec.target}
 
         needed = {self.output}
         for node in reversed(nodes.values()):
             if node in needed and not _reads_shape_only(node):
                 needed.update(node.all_input_nodes)
 
-        # Whatever does not depend on the input, such as a parametrized weight, is computed once.
-        state = {**program.state_dict, **program.constants}
-        known = {nodes[spec.arg.name]: state[spec.target] for spec in signature.input_specs if spec.target}
+        self.operations: list[fx.Node] = []
+        self.sources: dict[fx.Node, set[fx.Node]] = {}
         for node in nodes.values():
-            if node not in needed or node.op == "placeholder":
+            if node not in needed or node is self.input:
                 continue
-            if node.op == "get_attr":
-                known[node] = attrgetter(node.target)(program.graph_module)
+            if node.op == "placeholder":
+                self.sources[node] = {node}
             elif _reads_shape_only(node):
-                known[node] = _evaluate(node, _blank)
-            elif _is_random(node) or any(source not in known for source in node.all_input_nodes):
+                self.sources[node] = set()
+            elif _is_random(node) or any(source not in self.sources for source in node.all_input_nodes):
                 self.operations.append(node)
             else:
-                known[node] = _evaluate(node, known.__getitem__)
-        used = {self.output, *(source for node in self.operations for source in node.all_input_nodes)}
-        self._constants = {node: value for node, value in known.items() if node in used}
+                self.sources[node] = set().union(*(self.sources[source] for source in node.all_input_nodes))
 
     @property
     def uses_half_precision(self) -> bool:
@@ -139,29 +117,73 @@ class Trace:
         results = tree_leaves([node.meta.get("val") for node in self.operations])
         return any(isinstance(y, Tensor) and y.is_floating_point() and y.element_size() < 4 for y in results)
 
-    def constants(self, dtype: torch.dtype) -> dict[fx.Node, Any]:
-        """A copy of the weights and other fixed arguments, the floating-point ones in `dtype`."""
+    def state(self) -> dict[fx.Node, Any]:
+        """The model's own weights, buffers and other tensors, as they are now."""
+        own = chain(
+            self._model.named_parameters(remove_duplicate=False), self._model.named_buffers(remove_duplicate=False)
+        )
+        by_name = {**self._program.state_dict, **self._program.constants, **dict(own)}
+        return {node: by_name[name] for node, name in self._names.items()}
+
+    def constants(self, dtype: torch.dtype, further: Sequence[Tensor] | None = None) -> dict[fx.Node, Any]:
+        """A copy of the operations' fixed arguments, the floating-point ones in `dtype`.
+
+        Those that are computed, as a parametrized weight is, are computed in the model's own precision.
+        """
+        known = self.state() | dict(zip(self.further, further or self._further, strict=True))
+        for node in self.sources:
+            if node.op == "get_attr":
+                known[node] = attrgetter(str(node.target))(self._program.graph_module)
+            elif node not in known:
+                known[node] = _evaluate(node, _blank if _reads_shape_only(node) else known.__getitem__)
+        used = {self.output, *(source for node in self.operations for source in node.all_input_nodes)}
         return {
-            node: value.detach().to(dtype if value.is_floating_point() else value.dtype, copy=True)
-            if isinstance(value, Tensor)
-            else value
-            for node, value in self._constants.items()
+            node: copy_to(value, self.device, dtype) if isinstance(value, Tensor) else value
+            for node, value in known.items()
+            if node in used
         }
 
-    def function(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        """The model as a differentiable function that computes in `dtype`."""
-        constants = self.constants(dtype)
+    def function(
+        self, dtype: torch.dtype, further: Sequence[Tensor] | None = None, until: fx.Node | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        """The model, or its part `until` a node, as a differentiable function that computes in `dtype`."""
+        constants, output = self.constants(dtype, further), until or self.output
+        last_reader = {source: node for node in self.operations for source in node.all_input_nodes}
 
         def run(x: Tensor) -> Tensor:
             values = {**constants, self.input: x}
             for node in self.operations:
-                values[node] = execute(node, values, dtype)
-            return values[self.output]
+                if output in values:
+                    break
+                values[node] = execute(node, values, dtype, self.device)
+                for source in node.all_input_nodes:
+                    if last_reader[source] is node:
+                        del values[source]
+            return values[output]
 
         return run
 
 
-def _export(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
+class _OnTensors(nn.Module):
+    """A model that takes the tensors of a call, the input first, and returns one tensor."""
+
+    def __init__(self, model: nn.Module, call: Call, read: Callable[[Any], Tensor]) -> None:
+        super().__init__()
+        self.model, self.call, self.read = model, call, read
+
+    def forward(self, x: Tensor, *further: Tensor) -> Tensor:
+        supply = iter(further)
+        args, kwargs = tree_map_only(Tensor, lambda _: next(supply), _without_input(self.call))
+        return self.read(Call(args, kwargs, self.call.path).with_input(x).run(self.model))
+
+
+def _without_input(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    rest = call.with_input(None)  # type: ignore[arg-type]
+    return rest.args, dict(rest.kwargs)
+
+
+def _export(wrapper: _OnTensors, tensors: tuple[Tensor, ...]) -> torch.export.ExportedProgram:
+    model = wrapper.model
     for name, weight in model.named_parameters():
         if nn.parameter.is_lazy(weight):
             raise ValueError(f"{name} is not initialized yet. Run the model once first.")
@@ -172,14 +194,14 @@ def _export(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
             warnings.catch_warnings(action="ignore"),  # advice on deploying the export, which is thrown away
             torch.inference_mode() if any(weight.is_inference() for weight in model.parameters()) else nullcontext(),
         ):
-            program = torch.export.export(OneOutput(model), (example,), strict=False)
+            program = torch.export.export(wrapper, tensors, strict=False)
             # This keeps every other operation whole, but rewrites those that work in place, also on views.
             return program.run_decompositions({torch.ops.aten.type_as.default: lambda x, other: x.to(other.dtype)})
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(
-            f"Cannot trace {type(model).__name__} on an input of shape {tuple(example.shape)}. Its forward must accept "
-            "that input, and must not branch on a tensor's values or use NumPy, `.data` or TorchScript. "
+            f"Cannot trace {type(model).__name__} on an input of shape {tuple(tensors[0].shape)}. Its forward must "
+            "accept that input, and must not branch on a tensor's values or use NumPy, `.data` or TorchScript. "
             f"torch.export raised {type(error).__name__}: {cause}"
         ) from error
 

@@ -8,8 +8,10 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
+from lipreg.bounds.inspection import inspecting
 from lipreg.bounds.network import Network
-from lipreg.bounds.trace import Trace, inspecting
+from lipreg.bounds.trace import Trace
+from lipreg.feeding import Call
 
 ORDERS = [1, 2, math.inf]
 DUAL = {1: math.inf, 2: 2, math.inf: 1}
@@ -26,11 +28,15 @@ class Lambda(nn.Module):
         return self.function(x, *self.parts)
 
 
+def network_of(model, x):
+    with inspecting(model):
+        return Network.from_trace(Trace(model, Call((x,), {})))
+
+
 def uppers(model, x):
     """The upper bound for each p, from one trace."""
-    with inspecting(model):
-        network = Network.from_trace(Trace(model, x))
-        return [network.bound(p) for p in ORDERS]
+    network = network_of(model, x)
+    return [network.bound(p) for p in ORDERS]
 
 
 def jacobian(model, x):

@@ -12,7 +12,7 @@ from torch import nn
 
 from lipreg.bounds import lipschitz_bound
 from lipreg.bounds.rules import rule
-from lipreg.bounds.rules.call import RULES
+from lipreg.bounds.rules.operation import RULES
 from lipreg.bounds.steps import Activation
 
 
@@ -117,7 +117,7 @@ def test_several_outputs_count_as_one_vector():
 def test_one_rule_adds_an_operation():
     model, x = Lambda(torch.erfc), torch.zeros(1, 3)
     assert lipschitz_bound(model, x, 2).unsupported == ["erfc"]
-    rule("erfc")(lambda call: Activation(call.step(), -1.1284, 0))
+    rule("erfc")(lambda op: Activation(op.step(), -1.1284, 0))
     try:
         assert lipschitz_bound(model, x, 2).upper == pytest.approx(1.1284)
     finally:

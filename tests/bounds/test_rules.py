@@ -4,13 +4,11 @@ import math
 
 import pytest
 import torch
-from bounds.references import ORDERS, Lambda, jacobian, uppers, with_random_statistics
+from bounds.references import ORDERS, Lambda, jacobian, network_of, uppers, with_random_statistics
 from torch import nn
 from torch.nn import functional as F
 
 from lipreg.bounds import lipschitz_bound
-from lipreg.bounds.network import Network
-from lipreg.bounds.trace import Trace, inspecting
 from lipreg.models.activations import GroupSort
 
 IMAGE = (1, 4, 5, 6)
@@ -166,9 +164,7 @@ def test_operations_without_gradient_still_count():
 )
 def test_activation_has_the_slopes_that_its_rule_says(activation):
     model, x = as_module(activation).double(), torch.linspace(-12, 12, 240_001, dtype=torch.float64)
-    with inspecting(model):
-        slopes = model(x.clone()).diff() / x.diff()
-        step = Network.from_trace(Trace(model, x[:2])).output
+    slopes, step = model(x.clone()).diff() / x.diff(), network_of(model, x[:2]).output
     assert step.low - 1e-7 <= slopes.min()
     assert slopes.max() <= step.high + 1e-7
     assert step.norm(2) == pytest.approx(slopes.abs().max().item(), rel=1e-3)

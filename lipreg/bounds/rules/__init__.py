@@ -1,6 +1,6 @@
-"""One rule for each operation. A rule turns a `Call` into a `Step`, or raises `NoBound`."""
+"""One rule for each operation. A rule turns a `Operation` into a `Step`, or raises `NoBound`."""
 
 from lipreg.bounds.rules import entrywise, layers, movement, pooling  # noqa: F401  (importing registers the rules)
-from lipreg.bounds.rules.call import Call, NoBound, rule, translate
+from lipreg.bounds.rules.operation import NoBound, Operation, rule, translate
 
-__all__ = ["Call", "NoBound", "rule", "translate"]
+__all__ = ["NoBound", "Operation", "rule", "translate"]

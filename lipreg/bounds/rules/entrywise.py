@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from lipreg.bounds.rules.call import Call, NoBound, rule
+from lipreg.bounds.rules.operation import NoBound, Operation, rule
 from lipreg.bounds.steps import Activation, Mixture, Scale, Step
 
 # The least and the greatest slope, rounded outwards.
@@ -34,8 +34,8 @@ SLOPES = {
 }
 
 
-def _with_slopes(*slopes: float) -> Callable[[Call], Step]:
-    return lambda call: Activation(call.operand(), *slopes)
+def _with_slopes(*slopes: float) -> Callable[[Operation], Step]:
+    return lambda op: Activation(op.operand(), *slopes)
 
 
 for _name, _slopes in SLOPES.items():
@@ -43,91 +43,91 @@ for _name, _slopes in SLOPES.items():
 
 
 @rule("leaky_relu")
-def leaky_relu(call: Call) -> Step:
-    return Activation(call.step(), call["negative_slope"], 1)
+def leaky_relu(op: Operation) -> Step:
+    return Activation(op.step(), op["negative_slope"], 1)
 
 
 @rule("prelu")
-def prelu(call: Call) -> Step:
-    return Activation(call.step(), *call["weight"].flatten().tolist(), 1)
+def prelu(op: Operation) -> Step:
+    return Activation(op.step(), *op["weight"].flatten().tolist(), 1)
 
 
 @rule("rrelu")
-def rrelu(call: Call) -> Step:
-    if call["training"]:
+def rrelu(op: Operation) -> Step:
+    if op["training"]:
         raise NoBound
-    return Activation(call.step(), (call["lower"] + call["upper"]) / 2, 1)
+    return Activation(op.step(), (op["lower"] + op["upper"]) / 2, 1)
 
 
 @rule("elu")
-def elu(call: Call) -> Step:
-    if call["input_scale"] < 0:
+def elu(op: Operation) -> Step:
+    if op["input_scale"] < 0:
         raise NoBound
-    return Activation(call.step(), 0, call["scale"], call["scale"] * call["alpha"] * call["input_scale"])
+    return Activation(op.step(), 0, op["scale"], op["scale"] * op["alpha"] * op["input_scale"])
 
 
 @rule("celu")
-def celu(call: Call) -> Step:
-    if call["alpha"] < 0:
+def celu(op: Operation) -> Step:
+    if op["alpha"] < 0:
         raise NoBound
-    return Activation(call.step(), 0, 1)
+    return Activation(op.step(), 0, 1)
 
 
 @rule("softplus")
-def softplus(call: Call) -> Step:
-    if call["threshold"] < 20:  # torch jumps to the identity there; from the default on, by less than float32 resolves
+def softplus(op: Operation) -> Step:
+    if op["threshold"] < 20:  # torch jumps to the identity there; from the default on, by less than float32 resolves
         raise NoBound
-    return Activation(call.step(), 0, 1)
+    return Activation(op.step(), 0, 1)
 
 
 @rule("threshold")
-def threshold(call: Call) -> Step:
-    if call["threshold"] != call["value"]:  # a jump
+def threshold(op: Operation) -> Step:
+    if op["threshold"] != op["value"]:  # a jump
         raise NoBound
-    return Activation(call.step(), 0, 1)
+    return Activation(op.step(), 0, 1)
 
 
 @rule("alias", "clone", "detach", "_to_copy")
-def identity(call: Call) -> Step:
-    return call.step()
+def identity(op: Operation) -> Step:
+    return op.step()
 
 
 @rule("neg")
-def negate(call: Call) -> Step:
-    return Scale(call.step(), -1)
+def negate(op: Operation) -> Step:
+    return Scale(op.step(), -1)
 
 
 @rule("mul", "multiply")
-def multiply(call: Call) -> Step:
-    varying, constant = ("self", "other") if call.varies("self") else ("other", "self")
-    return Scale(call.operand(varying), call.finite(constant))
+def multiply(op: Operation) -> Step:
+    varying, constant = ("self", "other") if op.varies("self") else ("other", "self")
+    return Scale(op.operand(varying), op.finite(constant))
 
 
 @rule("div", "divide", "true_divide")
-def divide(call: Call) -> Step:
-    divisor = torch.as_tensor(call.finite("other"), dtype=torch.float64)
-    if call.get("rounding_mode", None) or not divisor.all():
+def divide(op: Operation) -> Step:
+    divisor = torch.as_tensor(op.finite("other"), dtype=torch.float64)
+    if op.get("rounding_mode", None) or not divisor.all():
         raise NoBound
-    return Scale(call.operand(), 1 / divisor)
+    return Scale(op.operand(), 1 / divisor)
 
 
 @rule("add")
-def add(call: Call) -> Step:
-    return _weighted_sum(call, self=1, other=call["alpha"])
+def add(op: Operation) -> Step:
+    return _weighted_sum(op, self=1, other=op["alpha"])
 
 
 @rule("sub", "subtract")
-def subtract(call: Call) -> Step:
-    return _weighted_sum(call, self=1, other=-call["alpha"])
+def subtract(op: Operation) -> Step:
+    return _weighted_sum(op, self=1, other=-op["alpha"])
 
 
 @rule("rsub")
-def subtract_from(call: Call) -> Step:
-    return _weighted_sum(call, self=-call["alpha"], other=1)
+def subtract_from(op: Operation) -> Step:
+    return _weighted_sum(op, self=-op["alpha"], other=1)
 
 
-def _weighted_sum(call: Call, **factors: float) -> Step:
-    terms = [(call.operand(name), factor) for name, factor in factors.items() if call.varies(name)]
+def _weighted_sum(op: Operation, **factors: float) -> Step:
+    terms = [(op.operand(name), factor) for name, factor in factors.items() if op.varies(name)]
     if len(terms) == 1:
         return Scale(*terms[0])  # a new step even for a factor of 1: a shifted tensor sorts in another order
     (x, a), (y, b) = terms

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from lipreg.bounds.steps import Rearrangement, Step, Unsupported
-from lipreg.bounds.trace import execute, module_name, operation_name
+from lipreg.bounds.trace import Trace, execute, module_name, operation_name
 from lipreg.norms import per_axis
 
 
@@ -15,7 +15,7 @@ class NoBound(Exception):
     """Raised in a rule that does not cover the arguments at hand."""
 
 
-class Call:
+class Operation:
     """An operation and its arguments, by their names in its ATen schema.
 
     A rule may return one of its arguments only if the result has the same values. It must take each argument that
@@ -23,42 +23,73 @@ class Call:
     unsupported. So a rule need not check for such cases.
 
     Attributes:
-        result: A tensor without data that has the shape of the (first) result.
+        result: A tensor with the shape and device of the (first) result.
         varying: The step behind each argument that depends on the input.
         untaken: The names of the varying arguments that the rule has not accounted for.
         shared: Steps that the rules of several operations of one graph have in common.
+        applied: The argument that the rule has taken as a layer's `weight`.
+        transposed: Whether that argument is a matrix with its outputs last.
     """
 
     def __init__(
-        self, node: fx.Node, steps: Mapping[fx.Node, Step], constants: Mapping[fx.Node, Any], shared: dict[Any, Step]
+        self,
+        node: fx.Node,
+        trace: Trace,
+        steps: Mapping[fx.Node, Step],
+        constants: Mapping[fx.Node, Any],
+        shared: dict[Any, Step],
     ) -> None:
-        self.node, self._constants, self.shared = node, constants, shared
-        self.operation = operation_name(node)
+        self.node, self._trace, self._constants, self.shared = node, trace, constants, shared
+        self.name = operation_name(node)
         self.varying = {source: steps[source] for source in node.all_input_nodes if source in steps}
-        self.result = _first_result(node)
+        self.result = torch.empty((), device=trace.device).expand(_first_result(node).shape if _is_real(node) else 0)
         schema = getattr(node.target, "_schema", None)
         defaults = {each.name: each.default_value for each in schema.arguments} if schema else {"self": None}
         self._arguments = {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
         self.untaken = set(filter(self.varies, self._arguments))
+        self.applied: fx.Node | None = None
+        self.transposed = False
+        self._read: set[fx.Node] = set()
 
     def __getitem__(self, name: str) -> Any:
         """The value of a constant argument."""
         if self.varies(name):
             raise NoBound
-        return fx.map_arg(self._arguments[name], self._constants.__getitem__)
+        return fx.map_arg(self._arguments[name], self.constant)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._arguments
+        """Whether this overload has the argument, and it is not None."""
+        return self._arguments.get(name) is not None
 
     def get(self, name: str, default: Any) -> Any:
-        """The value of a constant argument, or `default` where it is None or this overload lacks it."""
+        """The value of a constant argument, or `default` if it is not given."""
         return default if self._arguments.get(name) is None else self[name]
+
+    def constant(self, node: fx.Node) -> Any:
+        """The value of a node that does not depend on the network's input."""
+        self._read.add(node)
+        return self._constants[node]
 
     def finite(self, name: str) -> Any:
         """The value of a constant factor. One with NaN or infinity in it has no bound."""
-        if not torch.as_tensor(self[name], dtype=torch.float64).isfinite().all():
+        return _finite(self[name])
+
+    def weight(self, name: str, transposed: bool = False) -> Tensor:
+        """The constant argument that the step applies as a layer, with a matrix's outputs first."""
+        if self.varies(name):
             raise NoBound
-        return self[name]
+        self.applied, self.transposed = self._arguments[name], transposed
+        weight = _finite(self._constants[self._arguments[name]])
+        return weight.T if transposed else weight
+
+    def shape(self, name: str) -> torch.Size:
+        """The shape of a tensor argument."""
+        return self._arguments[name].meta["val"].shape
+
+    def sources(self, with_weight: bool) -> set[fx.Node]:
+        """The weights, buffers and further inputs whose values the rule has used. A bias is not among them."""
+        nodes = self._read | ({self.applied} if with_weight and self.applied else set())
+        return {source for node in nodes for source in self._trace.sources[node]}
 
     def per_axis(self, name: str, axes: int) -> tuple[int, ...]:
         """A setting such as a stride, which may be given once for all axes."""
@@ -91,15 +122,15 @@ class Call:
 
     def function(self, transform: Callable[[Tensor], Tensor] | None = None) -> Callable[..., Any]:
         """The operation as a function of `steps()`, with `transform` applied to its constant tensors."""
-        constants = {node: self._constants[node] for node in self.node.all_input_nodes if node not in self.varying}
+        constants = {node: self.constant(node) for node in self.node.all_input_nodes if node not in self.varying}
         if transform:
             constants = {node: transform(value) for node, value in constants.items()}
         return lambda *values: execute(
-            self.node, constants | dict(zip(self.varying, values, strict=True)), torch.float64
+            self.node, constants | dict(zip(self.varying, values, strict=True)), torch.float64, self._trace.device
         )
 
 
-Rule = Callable[[Call], Step]
+Rule = Callable[[Operation], Step]
 RULES: dict[str, Rule] = {}
 
 
@@ -113,23 +144,22 @@ def rule(*operations: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def translate(call: Call) -> Step:
+def translate(op: Operation) -> Step:
     """The step for an operation: by its rule, or else `Unsupported`."""
     try:
-        is_builtin = getattr(call.node.target, "namespace", "aten") == "aten"
-        if not (is_builtin and call.operation in RULES and _is_real(call.node)):
+        is_builtin = getattr(op.node.target, "namespace", "aten") == "aten"
+        if not (is_builtin and op.name in RULES and _is_real(op.node)):
             raise NoBound
-        step = RULES[call.operation](call)
-        if call.untaken:
+        step = RULES[op.name](op)
+        if op.untaken:
             raise NoBound
     except NoBound:
-        like = call.result if _is_real(call.node) else torch.empty(0)
-        step = Unsupported(list(call.varying.values()), like)
+        step = Unsupported(list(op.varying.values()), op.result)
     # A rule may return one of its arguments, which keeps its name, or a chain of several new steps.
     unnamed = [step]
     while unnamed:
         if not (new := unnamed.pop()).operation:
-            new.name, new.operation = module_name(call.node), _label(call.node)
+            new.name, new.operation = module_name(op.node), _label(op.node)
             unnamed.extend(new.inputs)
     return step
 
@@ -139,6 +169,12 @@ def arguments_in(arguments: Any) -> list[fx.Node]:
     nodes: list[fx.Node] = []
     fx.map_arg(arguments, nodes.append)
     return nodes
+
+
+def _finite(value: Any) -> Any:
+    if not torch.as_tensor(value, dtype=torch.float64).isfinite().all():
+        raise NoBound
+    return value
 
 
 def _label(node: Any) -> str:

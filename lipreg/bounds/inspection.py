@@ -1,0 +1,74 @@
+"""Running a user's model without leaving a mark on it, or on the arguments of its call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from lipreg.feeding import Call
+from lipreg.layers import evaluating
+
+
+@contextmanager
+def inspecting(model: nn.Module) -> Iterator[None]:
+    """Run `model` in eval mode, whatever the caller's autograd mode, then restore modes and the random state."""
+    device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+    with (
+        evaluating(model),
+        plain_arithmetic(device),
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield
+
+
+@contextmanager
+def plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """Leave the caller's inference mode and autocast. Gradients are off, but can be turned on."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Turn gradients on, and cuDNN off: its recurrent layers have no backward in eval mode."""
+    # `cudnn.flags` would also read the old TF32 flag, which raises once `fp32_precision` has been set.
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
+def prepared(model: nn.Module, call: Call) -> Call:
+    """A checked copy of the call, on the device and in the precision of `model`."""
+    x = call.input
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            f"The model's input must be one tensor, without the targets, got {type(x).__name__}. "
+            "Further inputs go in `args` or `kwargs`."
+        )
+    if x.is_complex():
+        raise TypeError("Complex inputs are not supported. Pass the real and imaginary parts as real features.")
+    if not x.is_floating_point():
+        raise TypeError(
+            f"Distances need a floating-point input, got {x.dtype}. For tokens, pass their embeddings: as "
+            "`inputs_embeds` to a Hugging Face model, or else to the part of the model that follows the embedding."
+        )
+    if not x.numel() or not x.isfinite().all():
+        raise ValueError("The model's input is empty, or holds NaN or infinity.")
+    like = next((weight for weight in model.parameters() if weight.is_floating_point()), x)
+    return call.map(lambda tensor: copy_to(tensor, like.device, like.dtype))
+
+
+def copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A detached copy on `device`, in `dtype` if the tensor is floating-point.
+
+    Apple's GPUs lack float64, even within a call that both moves and casts. So the narrower type is the one to travel.
+    """
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    narrower = min(dtype, tensor.dtype, key=lambda each: each.itemsize)
+    return tensor.detach().to(narrower).to(device).to(dtype, copy=True)
