@@ -4,6 +4,7 @@ from lipreg.models.activations import GroupSort
 from lipreg.models.base import Classifier, Regressor, TrainingOptions
 from lipreg.models.convolutional import VGG19, PlainCNN, ShallowConvNet, SVHNNet
 from lipreg.models.mlp import MLP
+from lipreg.models.optimizers import MuonWithAdamW
 from lipreg.models.wide_resnet import WideResNet
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "VGG19",
     "Classifier",
     "GroupSort",
+    "MuonWithAdamW",
     "PlainCNN",
     "Regressor",
     "SVHNNet",

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from lipreg.checks import whole_number
+
 
 class GroupSort(nn.Module):
     """Sort each group of neighbouring features or channels in ascending order (Anil et al., 2019).
@@ -20,9 +22,7 @@ class GroupSort(nn.Module):
 
     def __init__(self, group_size: int = 2) -> None:
         super().__init__()
-        if not isinstance(group_size, int) or group_size < 2:
-            raise ValueError(f"group_size must be an integer of at least 2, got {group_size!r}.")
-        self.group_size = group_size
+        self.group_size = whole_number("group_size", group_size, least=2)
 
     def forward(self, x: Tensor) -> Tensor:
         """Sort within groups along axis 1 of a `(batch, features, ...)` tensor."""

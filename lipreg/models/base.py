@@ -1,7 +1,8 @@
 """The training, evaluation and optimizer logic that every shipped model shares."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, TypedDict, Unpack, get_args
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypedDict, Unpack, get_args, get_origin
 
 import numpy as np
 import torch
@@ -11,21 +12,29 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 from typing_extensions import override
 
+from lipreg.checks import number, one_of, whole_number
+from lipreg.functional import margin_loss
+from lipreg.internals.lightning import trainer_of
 from lipreg.mixins import DARC1Mixin, JacobianMixin, L2Mixin, LCNNMixin
+from lipreg.models.blocks import last_dense_layer
 from lipreg.models.objectives import CrossEntropy, SquaredError
+from lipreg.models.optimizers import OptimizerName, build_optimizer
 
-OptimizerName = Literal["adam", "adamw", "sgd"]
+ScheduleName = Literal["steps", "cosine"]
 
 
 class TrainingOptions(TypedDict, total=False):
     """The keyword arguments that every model takes.
 
     Attributes:
-        optimizer: ``"adam"`` (the default), ``"adamw"`` or ``"sgd"``, which has Nesterov momentum 0.9.
+        optimizer: ``"adam"`` (the default), ``"adamw"``, ``"sgd"``, which has Nesterov momentum 0.9, or ``"muon"``,
+            which is `MuonWithAdamW`.
         lr: The initial learning rate, by default 1e-3.
         weight_decay: The optimizer's own weight decay, on all parameters. By default none.
+        schedule: ``"steps"`` (the default) follows ``milestones``. ``"cosine"`` takes the rate to 0 over the fit.
         milestones: The epochs after which the learning rate is multiplied by ``gamma``. By default none.
         gamma: By default 0.1.
+        radius: Above 0, a classifier trains for this certified l2 radius, with `margin_loss` at its ``temperature``.
         l2_weight: The weight of the L2 penalty. Each penalty is off by default.
         darc1_weight: The weight of the DARC1 penalty.
         lcnn_weight: The weight of the LCNN penalty.
@@ -36,8 +45,10 @@ class TrainingOptions(TypedDict, total=False):
     optimizer: OptimizerName
     lr: float
     weight_decay: float
+    schedule: ScheduleName
     milestones: Sequence[int]
     gamma: float
+    radius: float
     l2_weight: float
     darc1_weight: float
     lcnn_weight: float
@@ -67,8 +78,10 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
     optimizer: OptimizerName = "adam"
     lr: float = 1e-3
     weight_decay: float = 0.0
+    schedule: ScheduleName = "steps"
     milestones: Sequence[int] = ()
     gamma: float = 0.1
+    radius: float = 0.0
 
     def __init__(self, network: nn.Module, **options: Unpack[TrainingOptions]) -> None:
         super().__init__()
@@ -97,14 +110,13 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
     @override
     def configure_optimizers(self) -> OptimizerLRScheduler:
         # Lightning refuses to clip a fused optimizer's gradients under mixed precision.
-        trainer = self._trainer
+        trainer = trainer_of(self)
         clips_mixed = trainer is not None and bool(trainer.gradient_clip_val) and "mixed" in trainer.precision
         fused = self.device.type in ("cpu", "cuda") and not clips_mixed
-        settings: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay, "fused": fused or None}
-        if self.optimizer == "sgd":
-            settings |= {"momentum": 0.9, "nesterov": True}
-        kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[self.optimizer]
-        optimizer = kind(self.parameters(), **settings)
+        optimizer = build_optimizer(self.optimizer, self, self.lr, self.weight_decay, fused)
+        if self.schedule == "cosine":
+            cosine = torch.optim.lr_scheduler.LambdaLR(optimizer, _cosine(self.trainer.estimated_stepping_batches))
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cosine, "interval": "step"}}
         if not self.milestones:
             return optimizer
         return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, list(self.milestones), self.gamma)]
@@ -119,7 +131,7 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        resumes = self._trainer is not None and self._trainer.state.fn == "fit"
+        resumes = trainer_of(self) is not None and self.trainer.state.fn == "fit"
         self._random_state = checkpoint.get("random_state", {}) if resumes else {}
 
     @override
@@ -133,7 +145,7 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         x, y = batch
         output, penalty = self.penalized_forward(x)
-        loss = self.objective.loss(output, y)
+        loss = self._loss(output, y)
         self._train_loss.add(loss)
         return loss + penalty
 
@@ -169,6 +181,14 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
     def _random(self) -> Any:
         return torch.random if self.device.type == "cpu" else torch.get_device_module(self.device)
 
+    def _loss(self, output: Tensor, target: Tensor) -> Tensor:
+        if not self.radius:
+            return self.objective.loss(output, target)
+        head = last_dense_layer(self.network)
+        if head is None or not isinstance(self.objective, CrossEntropy):
+            raise ValueError("To train for a radius, the model must be a classifier that ends in a Linear layer.")
+        return margin_loss(output, target, head.weight, self.radius, self.objective.temperature)
+
     def _score(self, batch: Sequence[Tensor], batch_idx: int) -> None:
         x, y = batch
         output = self(x)
@@ -176,7 +196,7 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
             metrics = {"loss": MeanMetric(nan_strategy="disable"), **self.objective.scores(output)}
             self._metrics = {name: metric.to(self.device).set_dtype(torch.float32) for name, metric in metrics.items()}
         loss, *scores = self._metrics.values()
-        loss.update(self.objective.loss(output, y).float().expand(len(x)))  # "disable" would ignore a weight
+        loss.update(self._loss(output, y).float().expand(len(x)))  # "disable" would ignore a weight
         for score in scores:
             score.update(*self.objective.pair(output, y))
 
@@ -187,7 +207,7 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
 
 
 class Classifier(Model):
-    """Train any network that returns logits, with cross entropy.
+    """Train any network that returns logits, with cross entropy or, given a ``radius``, with `margin_loss`.
 
     Logs ``train/loss`` (without the penalties), ``val/loss``, ``val/accuracy``, ``test/loss`` and ``test/accuracy``.
 
@@ -195,7 +215,7 @@ class Classifier(Model):
         network: Maps a batch to logits. A checkpoint holds its weights, not its code, so pass it again to
             ``load_from_checkpoint(path, network=...)``.
         temperature: The loss sees ``logits / temperature``. A tightly bounded network cannot make large logits,
-            and needs a temperature below 1 to learn.
+            and needs a temperature below 1 to learn. With a ``radius``, it is that of `margin_loss`.
         **options: The optimizer, the schedule and the penalties: see `TrainingOptions`.
 
     Example:
@@ -247,10 +267,21 @@ def _check(options: TrainingOptions) -> None:
     for name, value in options.items():
         if name not in known:
             raise TypeError(f"Unknown argument {name!r}. Beside its own, a model takes: {', '.join(known)}.")
-        if known[name] is float and not (isinstance(value, int | float | np.number) and 0 <= value < np.inf):
-            raise ValueError(f"{name} must be a finite number, zero or more, got {value!r}.")
-    if options.get("optimizer", "adam") not in get_args(OptimizerName):
-        raise ValueError(f"Unknown optimizer {options['optimizer']!r}. Choose from {get_args(OptimizerName)}.")
+        if known[name] is float:
+            number(name, value, zero=True)
+        elif known[name] is int:
+            whole_number(name, value)
+        elif get_origin(known[name]) is Literal:
+            one_of(name, value, get_args(known[name]))
+    if options.get("schedule") == "cosine" and len(options.get("milestones", ())):
+        raise ValueError('milestones belong to schedule="steps". Leave them out with schedule="cosine".')
+
+
+def _cosine(steps: float) -> Callable[[int], float]:
+    """The share of the initial learning rate at each step."""
+    if not 0 <= steps < math.inf:
+        raise ValueError('schedule="cosine" needs to know where the fit ends. Give the Trainer `max_steps`.')
+    return lambda step: (1 + math.cos(math.pi * min(1, step / max(1, steps)))) / 2
 
 
 def _plain(value: Any) -> Any:

@@ -5,6 +5,8 @@ from itertools import pairwise
 
 from torch import nn
 
+from lipreg.checks import number, whole_number
+
 _BATCH_NORMS = {nn.Linear: nn.BatchNorm1d, nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d}
 
 
@@ -18,8 +20,7 @@ def hidden_layer(
 
 def dropout_layer(rate: float) -> list[nn.Module]:
     """Return a dropout layer, or nothing at rate 0."""
-    if not 0 <= rate < 1:
-        raise ValueError(f"dropout is the share of units dropped: at least 0 and below 1, got {rate!r}.")
+    rate = number("dropout, the share of units dropped,", rate, zero=True, below=1)
     return [nn.Dropout(rate)] if rate else []
 
 
@@ -31,8 +32,7 @@ def dense_layers(
     activation: Callable[[], nn.Module] = nn.ReLU,
 ) -> list[nn.Module]:
     """Chain dense layers from ``widths[0]`` inputs to the outputs, with dropout after each hidden layer."""
-    if min(widths) < 1:
-        raise ValueError(f"Every layer needs at least one unit, got widths {tuple(widths)}.")
+    widths = [whole_number("A layer's width", width) for width in widths]
     layers = []
     for inputs, outputs in pairwise(widths):
         layers += [*hidden_layer(nn.Linear(inputs, outputs), batch_norm, activation), *dropout_layer(dropout)]
@@ -41,9 +41,14 @@ def dense_layers(
 
 def output_layer(inputs: int, num_classes: int | None) -> nn.Linear:
     """Return the layer that gives one logit a class, or one number for a continuous target."""
-    if num_classes is not None and num_classes < 2:
-        raise ValueError(f"num_classes must be at least 2, or None for a continuous target, got {num_classes!r}.")
-    return nn.Linear(inputs, num_classes or 1)
+    if num_classes is None:
+        return nn.Linear(inputs, 1)
+    return nn.Linear(inputs, whole_number("num_classes, unless None for a continuous target,", num_classes, least=2))
+
+
+def last_dense_layer(network: nn.Module) -> nn.Linear | None:
+    """The network's head: the ``Linear`` layer that it registered last."""
+    return next((module for module in reversed(list(network.modules())) if isinstance(module, nn.Linear)), None)
 
 
 def image_shape(input_shape: Sequence[int], smallest: int = 1) -> tuple[int, int, int]:

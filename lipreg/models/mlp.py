@@ -6,6 +6,7 @@ from typing import Unpack
 
 from torch import nn
 
+from lipreg.checks import one_of
 from lipreg.models.activations import GroupSort
 from lipreg.models.base import Architecture, TrainingOptions
 from lipreg.models.blocks import dense_layers
@@ -49,8 +50,7 @@ class MLP(Architecture):
         temperature: float = 1.0,
         **options: Unpack[TrainingOptions],
     ) -> None:
-        if activation not in _ACTIVATIONS:
-            raise ValueError(f"Unknown activation {activation!r}. Choose from {tuple(_ACTIVATIONS)}.")
+        one_of("activation", activation, _ACTIVATIONS)
         widths = (math.prod(input_shape), *hidden)
         layers = dense_layers(widths, num_classes, dropout, batch_norm, _ACTIVATIONS[activation])
         super().__init__(nn.Sequential(nn.Flatten(), *layers), input_shape, num_classes, temperature, **options)

@@ -7,6 +7,8 @@ from torch import Tensor
 from torchmetrics import MeanAbsoluteError, Metric, R2Score
 from torchmetrics.classification import MulticlassAccuracy
 
+from lipreg.checks import number
+
 
 @dataclass(frozen=True)
 class CrossEntropy:
@@ -15,8 +17,7 @@ class CrossEntropy:
     temperature: float = 1.0
 
     def __post_init__(self) -> None:
-        if not self.temperature > 0:
-            raise ValueError(f"temperature must be positive, got {self.temperature!r}.")
+        number("temperature", self.temperature)
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         if target.is_floating_point() and target.shape != output.shape:

@@ -26,7 +26,7 @@ def test_exported_module_gives_the_same_values():
 
 
 def test_bad_sizes_are_named():
-    with pytest.raises(ValueError, match="at least 2"):
+    with pytest.raises(ValueError, match="2 or more"):
         GroupSort(1)
     with pytest.raises(ValueError, match=r"group_size=2, got shape \(4, 3\)"):
         GroupSort()(torch.zeros(4, 3))

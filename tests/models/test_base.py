@@ -10,6 +10,7 @@ from sklearn.metrics import mean_absolute_error, r2_score
 from torch import nn
 
 from lipreg.data import NoisyDataModule
+from lipreg.functional import margin_loss
 from lipreg.models import MLP, Classifier, Regressor
 
 
@@ -51,6 +52,30 @@ def test_training_equals_a_hand_written_loop(name, build):
             optimizer.step()
     torch.testing.assert_close(model.network.state_dict(), network.state_dict())
     torch.testing.assert_close(fitting.callback_metrics["train/loss"], torch.stack(losses).mean())
+
+
+def test_training_for_a_radius_on_a_cosine_schedule_equals_a_hand_written_loop():
+    model = MLP((4,), 3, (6,), radius=0.7, temperature=0.2, optimizer="adamw", lr=0.05, schedule="cosine")
+    network, loader = copy.deepcopy(model.network), make_data().train_dataloader()
+    trainer(max_epochs=2).fit(model, make_data())
+
+    optimizer = torch.optim.AdamW(network.parameters(), lr=0.05, weight_decay=0)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * len(loader))
+    for x, y in (*loader, *loader):
+        optimizer.zero_grad()
+        margin_loss(network(x), y, network[-1].weight, 0.7, 0.2).backward()
+        optimizer.step()
+        schedule.step()
+    torch.testing.assert_close(model.network.state_dict(), network.state_dict())
+
+
+def test_a_radius_or_a_schedule_that_cannot_apply_is_refused():
+    with pytest.raises(ValueError, match="must be a classifier"):
+        trainer(max_epochs=1).fit(MLP((4,), None, radius=1.0), make_data(continuous=True))
+    with pytest.raises(ValueError, match="ends in a Linear layer"):
+        trainer(max_epochs=1).fit(Classifier(nn.PReLU(), radius=1.0), make_data())
+    with pytest.raises(ValueError, match="Give the Trainer `max_steps`"):
+        trainer(max_epochs=-1).fit(MLP((4,), 3, schedule="cosine"), make_data())
 
 
 def test_scores_are_those_of_the_whole_split_in_any_order_of_calls():
@@ -116,15 +141,19 @@ def test_the_wrong_kind_of_target_is_refused():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"optimizer": "lion"}, "Unknown optimizer 'lion'. Choose from"),
+        ({"optimizer": "lion"}, "optimizer must be 'adam', .* got 'lion'"),
         ({"learning_rate": 0.1}, "Unknown argument 'learning_rate'.* lr,"),
         ({"lr": -1.0}, "lr must be"),
         ({"l2_weight": float("nan")}, "l2_weight must be"),
-        ({"temperature": 0}, "temperature must be positive"),
-        ({"dropout": 1.0}, "dropout is the share"),
-        ({"activation": "swish"}, "Unknown activation 'swish'. Choose from"),
-        ({"hidden": (0,)}, "at least one unit"),
-        ({"num_classes": 1}, "num_classes must be at least 2"),
+        ({"temperature": 0}, "temperature must be a positive"),
+        ({"dropout": 1.0}, "dropout, the share .* below 1"),
+        ({"activation": "swish"}, "activation must be 'relu', .* got 'swish'"),
+        ({"hidden": (0,)}, "width must be a whole number, 1 or more"),
+        ({"num_classes": 1}, "num_classes, unless None .* 2 or more"),
+        ({"radius": -1}, "radius must be"),
+        ({"jacobian_projections": 0}, "jacobian_projections must be"),
+        ({"schedule": "linear"}, "schedule must be 'steps' or 'cosine'"),
+        ({"schedule": "cosine", "milestones": [3]}, "milestones belong to"),
     ],
 )
 def test_bad_arguments_name_their_cause(options, message):
