@@ -6,11 +6,12 @@ from concurrent.futures import as_completed
 from contextlib import contextmanager
 from functools import partial
 
-from lipreg.study.training import Executor, Job, Outcomes, Protocol, failure, train
+from lipreg.study.recipe import Recipe, runs_per_gpu
+from lipreg.study.training import Executor, Job, Outcomes, failure, train
 
 
 @contextmanager
-def connect(address: str, protocol: Protocol) -> Iterator[Executor]:
+def connect(address: str, recipe: Recipe, run_bytes: int) -> Iterator[Executor]:
     """Join the running cluster at ``address``, unless this process has joined one already."""
     if address in ("", "local"):  # Ray would start a cluster that listens on every interface
         raise ValueError("ray must be the address of a running cluster, or 'auto'; on one machine, use workers")
@@ -23,8 +24,10 @@ def connect(address: str, protocol: Protocol) -> Iterator[Executor]:
     if is_ours:
         ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
     try:
-        task = ray.remote(num_cpus=protocol.threads, num_gpus=int("GPU" in ray.cluster_resources()), max_retries=3)
-        yield partial(_run, partial(task(train).remote, ray.put(protocol)))
+        gpus = 1 / runs_per_gpu(run_bytes) if recipe.may_use_gpu and "GPU" in ray.cluster_resources() else 0
+        # Without max_calls=0, Ray starts a new process, which imports torch again, for every task that has a GPU.
+        task = ray.remote(num_cpus=recipe.threads, num_gpus=gpus, max_calls=0, max_retries=3)
+        yield partial(_run, partial(task(train).remote, ray.put(recipe)))
     finally:
         if is_ours:
             ray.shutdown()

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lipreg.callbacks.dashboard import LAYOUT
 from lipreg.study.folder import Record
-from lipreg.study.plan import Trial, digest
-from lipreg.study.results import SPLITS, snapshot
+from lipreg.study.plan import SPLITS, Trial, digest
+from lipreg.study.tables import snapshot
 
 
 def slug(text: str) -> str:

@@ -10,25 +10,28 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
-from multiprocessing.sharedctypes import Synchronized
+from multiprocessing.queues import SimpleQueue
+from typing import Any
 
 import joblib
 import torch
+from joblib.externals.loky.backend import get_context
 
 from lipreg.data.memory import total_memory
 from lipreg.study.folder import Record
-from lipreg.study.training import Job, Outcomes, Protocol, failure, train
+from lipreg.study.recipe import Recipe, runs_per_gpu
+from lipreg.study.training import Job, Outcomes, failure, train
 
 WORKER_BYTES, BYTES_PER_VALUE = 2**30, 16
+MOST_WORKERS_ON_WINDOWS = 61  # one process can wait for no more there
 
-_worker: tuple[Protocol, int]  # in a worker process: what its jobs share, and its number
+_worker: tuple[Recipe, int]  # in a worker process: what its jobs share, and its number
 
 
-def run_locally(protocol: Protocol, jobs: Sequence[Job], workers: int | None) -> Outcomes:
+def run_locally(recipe: Recipe, jobs: Sequence[Job], workers: int) -> Outcomes:
     """Yield each job with its record as it ends."""
-    workers = workers or _default_workers(protocol)
     if workers == 1:
-        yield from ((job, train(protocol, job)) for job in jobs)
+        yield from ((job, train(recipe, job)) for job in jobs)
         return
 
     # A worker that dies takes its pool along, and nothing tells whose job it was. So the oldest goes again, alone.
@@ -36,7 +39,7 @@ def run_locally(protocol: Protocol, jobs: Sequence[Job], workers: int | None) ->
     while waiting:
         batch = list(waiting.values())[: 1 if alone else None]
         try:
-            for job, record in _run_in_pool(protocol, batch, min(workers, len(batch))):
+            for job, record in _run_in_pool(recipe, batch, min(workers, len(batch))):
                 yield waiting.pop(job.run.name), record
         except BrokenProcessPool:
             if alone:
@@ -44,27 +47,53 @@ def run_locally(protocol: Protocol, jobs: Sequence[Job], workers: int | None) ->
         alone = not alone
 
 
-def _default_workers(protocol: Protocol) -> int:
-    """One for each GPU, or else each core, but no more than the memory holds: each makes its own copies of the data."""
-    data = protocol.data.variant(noise=0.0, seed=0)
-    needed = WORKER_BYTES + BYTES_PER_VALUE * sum(split.x.numel() for split in (data.train, data.val, data.test))
-    processors = torch.cuda.device_count() or joblib.cpu_count() // protocol.threads
-    return max(1, int(min(processors, total_memory() / needed)))
+def count_workers(recipe: Recipe, run_bytes: int, asked: int | None) -> int:
+    """By default as many as the cores, the GPUs and the memory serve. Each worker makes its own copies of the data."""
+    if asked is None:
+        data = recipe.data.variant(noise=0.0, seed=0)
+        values = sum(split.x.numel() for split in (data.train, data.val, data.test))
+        needed = WORKER_BYTES + BYTES_PER_VALUE * values + (0 if recipe.gpus else run_bytes)
+        processors = joblib.cpu_count() // recipe.threads
+        if recipe.gpus:
+            processors = recipe.gpus * min(runs_per_gpu(run_bytes), max(1, processors // recipe.gpus))
+        asked = max(1, int(min(processors, total_memory() / needed)))
+    return min(asked, MOST_WORKERS_ON_WINDOWS) if sys.platform == "win32" else asked
 
 
-def _run_in_pool(protocol: Protocol, jobs: Sequence[Job], workers: int) -> Outcomes:
-    # A fork shares the data and the imports, as a DataLoader's does. CUDA and OpenMP's threads do not survive one.
-    can_fork = sys.platform == "linux" and protocol.threads == 1 and not torch.cuda.device_count()
-    context = multiprocessing.get_context("fork" if can_fork else "spawn")
+def _can_fork(recipe: Recipe) -> bool:
+    """A fork shares the data and the imports, but the threads of CUDA, OpenMP and autograd do not survive one."""
+    if sys.platform != "linux" or recipe.threads > 1 or recipe.gpus:
+        return False
+    # Whether autograd has started its threads depends on all that this process has done, and only a child can tell.
+    child = multiprocessing.get_context("fork").Process(target=_try_autograd)
+    child.start()
+    child.join()
+    return child.exitcode == 0
+
+
+def _try_autograd() -> None:
+    try:
+        with torch.inference_mode(False):
+            torch.ones((), requires_grad=True).square().backward()
+    except RuntimeError:
+        sys.exit(1)
+
+
+def _run_in_pool(recipe: Recipe, jobs: Sequence[Job], workers: int) -> Outcomes:
+    # Unlike "spawn", loky does not run the user's script again, and it can send classes that the script defines.
+    context: Any = multiprocessing.get_context("fork") if _can_fork(recipe) else get_context("loky")
     lifeline, parents_end = context.Pipe(duplex=False)
-    arguments = (protocol, context.Value("i", 0), lifeline, parents_end)
+    numbers = context.SimpleQueue()
+    for number in range(workers):
+        numbers.put(number)
+    arguments = (recipe, numbers, lifeline, parents_end)
     with lifeline, ProcessPoolExecutor(workers, context, _start_worker, arguments) as pool, parents_end:
         futures = {pool.submit(_work, job): job for job in jobs}
         for future in as_completed(futures):
             yield futures[future], future.result()
 
 
-def _start_worker(protocol: Protocol, count: Synchronized, lifeline: Connection, parents_end: Connection) -> None:
+def _start_worker(recipe: Recipe, numbers: SimpleQueue, lifeline: Connection, parents_end: Connection) -> None:
     def exit_with_parent() -> None:
         """The line closes when the parent leaves the pool, is interrupted or is killed."""
         multiprocessing.connection.wait([lifeline])
@@ -72,15 +101,13 @@ def _start_worker(protocol: Protocol, count: Synchronized, lifeline: Connection,
 
     global _worker
     gc.freeze()  # or each collection would visit, and so copy, every object that came with the fork
-    torch.set_num_threads(protocol.threads)
+    torch.set_num_threads(recipe.threads)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parents_end.close()
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    with count.get_lock():
-        _worker = protocol, count.value
-        count.value += 1
+    _worker = recipe, numbers.get()
 
 
 def _work(job: Job) -> Record:
-    protocol, number = _worker
-    return train(protocol, job, worker=number)
+    recipe, number = _worker
+    return train(recipe, job, worker=number)

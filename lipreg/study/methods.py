@@ -11,10 +11,9 @@ import numpy as np
 
 from lipreg.callbacks.projection import LipschitzProjection
 from lipreg.callbacks.spectral_normalization import SpectralNormalization
-from lipreg.norms import Order, as_order
+from lipreg.norms import Order, as_order, order_label
 
 PENALTIES = {"l2": "L2", "darc1": "DARC1", "lcnn": "LCNN", "jacobian": "Jacobian"}
-NORMS = {1.0: "l1", 2.0: "l2", math.inf: "l-inf"}
 CONSTRAINTS = {"projection": LipschitzProjection, "spectral_normalization": SpectralNormalization}
 
 
@@ -135,7 +134,7 @@ def projection(
     if bounds is None and options.get("relative"):
         raise ValueError("relative=True needs bounds: fractions are already relative, to the unconstrained run's norms")
     shared = {"kind": "projection", "p": "inf" if p == math.inf else int(p), **options}
-    return _constrained(f"Projection {NORMS[p]}", [{**shared, key: _plain(value)} for value in values], key)
+    return _constrained(f"Projection {order_label(p)}", [{**shared, key: _plain(value)} for value in values], key)
 
 
 def spectral_normalization(*scales: float, **options: Any) -> Method:

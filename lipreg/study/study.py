@@ -3,14 +3,12 @@
 import hashlib
 import inspect
 import json
-import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +16,19 @@ import lightning
 import torch
 from tqdm import tqdm
 
-from lipreg import models
+from lipreg.checks import number, whole_number
 from lipreg.data import NoisyDataModule
 from lipreg.models.base import Architecture
 from lipreg.study import cluster
 from lipreg.study.events import slug, write_events
 from lipreg.study.folder import Folder
-from lipreg.study.local import run_locally
+from lipreg.study.local import count_workers, run_locally
 from lipreg.study.methods import Method, default_methods, early_stopping, unregularized
 from lipreg.study.plan import Run, Trial, digest, trials, waves
+from lipreg.study.recipe import ARCHITECTURES, Recipe
 from lipreg.study.results import Results
-from lipreg.study.training import Executor, Job, Protocol
+from lipreg.study.training import Executor, Job
 
-ARCHITECTURES = {
-    name: model for name, model in vars(models).items() if inspect.isclass(model) and issubclass(model, Architecture)
-}
 MOST_TRIALS = 100_000
 
 
@@ -70,11 +66,11 @@ class Study:
 
     def __post_init__(self) -> None:
         for name in ("seeds", "epochs", "threads"):
-            setattr(self, name, _as_count(name, getattr(self, name)))
-        levels = [self.noise] if isinstance(self.noise, Real) else list(self.noise)
-        if not levels or not all(isinstance(level, Real) and 0 <= float(level) < math.inf for level in levels):
-            raise ValueError(f"noise must be one or more finite numbers, zero or more, got {self.noise!r}")
-        self.noise = sorted(set(map(float, levels)))
+            setattr(self, name, whole_number(name, getattr(self, name)))
+        levels = self.noise if isinstance(self.noise, Iterable) else [self.noise]
+        self.noise = sorted({number("noise", level, zero=True) for level in levels})
+        if not self.noise:
+            raise ValueError("noise must be one or more levels, got none")
         is_subclass = inspect.isclass(self.model) and issubclass(self.model, Architecture)
         if not is_subclass and self.model not in ARCHITECTURES:
             raise ValueError(f"unknown model {self.model!r}: choose from {', '.join(ARCHITECTURES)}, or subclass one")
@@ -116,14 +112,15 @@ class Study:
         Raises:
             FileExistsError: The folder holds anything but this same study on this same data.
         """
-        workers = None if workers is None else _as_count("workers", workers)
-        protocol = self._protocol()
-        manifest = self._manifest(protocol)
+        workers = None if workers is None else whole_number("workers", workers)
+        recipe = self._recipe()
+        manifest = self._manifest(recipe)
         planned = list(trials(self.methods, self.noise, self.seeds))
-        protocol.rehearse(trial.run for trial in planned if trial.run.seed == 0 and trial.run.noise == self.noise[0])
+        run_bytes = recipe.rehearse(trial.run for trial in trials(self.methods, self.noise[:1], 1))
+        workers = count_workers(recipe, run_bytes, workers)
 
-        local: AbstractContextManager[Executor] = nullcontext(partial(run_locally, protocol, workers=workers))
-        with local if ray is None else cluster.connect(ray, protocol) as executor:
+        local: AbstractContextManager[Executor] = nullcontext(partial(run_locally, recipe, workers=workers))
+        with local if ray is None else cluster.connect(ray, recipe, run_bytes) as executor:
             folder = Folder(out or Path("runs", f"{slug(self._source_name)}-{digest(manifest['settings'])}"))
             folder.claim(manifest)
             _complete(folder, planned, executor, progress)
@@ -135,18 +132,18 @@ class Study:
     def _source_name(self) -> str:
         return Path(self.source).name if isinstance(self.source, str | os.PathLike) else "data"
 
-    def _protocol(self) -> Protocol:
+    def _recipe(self) -> Recipe:
         data = NoisyDataModule(self.source, **{"eval_batch_size": 1024, **self.data_args})
         data.prepare_data()
         data.source = None  # it has been read, and workers may have no way to reach it
         model = ARCHITECTURES[self.model] if isinstance(self.model, str) else self.model
-        return Protocol(data, model, self.model_args, self.trainer_args, self.epochs, self.threads)
+        return Recipe(data, model, self.model_args, self.trainer_args, self.epochs, self.threads)
 
-    def _manifest(self, protocol: Protocol) -> dict[str, Any]:
+    def _manifest(self, recipe: Recipe) -> dict[str, Any]:
         """The content of ``study.json``. Its ``settings`` are all that the results depend on."""
         fingerprint = hashlib.sha256()
         for seed in range(self.seeds):
-            data = protocol.data.variant(noise=0.0, seed=seed)
+            data = recipe.data.variant(noise=0.0, seed=seed)
             for split in (data.train, data.val, data.test):
                 if len(split) < 2:
                     raise ValueError(f"a study needs 2 or more rows in each split, but one has {len(split)}")
@@ -155,7 +152,7 @@ class Study:
         settings = {
             "data": fingerprint.hexdigest(),
             "data_args": {key: value for key, value in sorted(self.data_args.items()) if key != "data_dir"},
-            "model": protocol.model.__name__,
+            "model": recipe.model.__name__,
             "model_args": dict(sorted(self.model_args.items())),
             "trainer_args": dict(sorted(self.trainer_args.items())),
             **{name: getattr(self, name) for name in ("epochs", "noise", "seeds", "threads")},
@@ -198,12 +195,6 @@ def _complete(folder: Folder, planned: Sequence[Trial], executor: Executor, prog
                     folder.save(run.name, record)
                     records[run.name] = record
                     bar.update()
-
-
-def _as_count(name: str, value: object) -> int:
-    if not (isinstance(value, Integral) and int(value) >= 1):
-        raise ValueError(f"{name} must be a whole number, 1 or more, got {value!r}")
-    return int(value)
 
 
 def _refuse_to_store(setting: str, value: object) -> None:

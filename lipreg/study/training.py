@@ -1,73 +1,28 @@
 """One run: train, measure, and return a record. The same function serves this process, a pool and a cluster."""
 
-import logging
 import math
-import os
 import time
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.utilities.seed import isolate_rng
 from typing_extensions import override
 
-from lipreg.callbacks.dashboard import NORMS
 from lipreg.callbacks.monitor import ComplexityMonitor
 from lipreg.data import NoisyDataModule
-from lipreg.layers import Layer, find_layers
-from lipreg.models.base import Architecture
+from lipreg.functional import complexity
+from lipreg.layers import find_layers
 from lipreg.norms import Gain, order_name
 from lipreg.study.folder import Record
 from lipreg.study.methods import build_constraint
-from lipreg.study.plan import Run
+from lipreg.study.plan import SPLITS, Run
+from lipreg.study.recipe import Recipe, chosen_layers
 
 MEASUREMENTS = 10  # how often in a run the monitor looks; on a small model it costs as much as an epoch
-
-
-@dataclass(frozen=True)
-class Protocol:
-    """What all runs of a study share."""
-
-    data: NoisyDataModule
-    model: type[Architecture]
-    model_args: Mapping[str, Any]
-    trainer_args: Mapping[str, Any]
-    epochs: int
-    threads: int
-
-    def build(self, run: Run, data: NoisyDataModule) -> Architecture:
-        return self.model(data.input_shape, data.num_classes, **{**self.model_args, **run.model_args})  # type: ignore[arg-type]
-
-    def trainer(self, callbacks: Sequence[Callback], worker: int = 0, logger: Any = False) -> Trainer:
-        gpus = torch.cuda.device_count()
-        defaults: dict[str, Any] = {
-            "accelerator": "cuda" if gpus else "cpu",
-            "devices": [worker % gpus] if gpus else 1,
-            "plugins": [LightningEnvironment()],  # a run is one process, also inside a SLURM or MPI job
-            "num_sanity_val_steps": 0,
-            "enable_checkpointing": False,
-            "enable_model_summary": False,
-            "enable_progress_bar": False,
-        }
-        arguments = {**defaults, **self.trainer_args}
-        return Trainer(max_epochs=self.epochs, callbacks=list(callbacks), logger=logger, **arguments)
-
-    def rehearse(self, runs: Iterable[Run]) -> None:
-        """Build each run's model, without its weights, to refuse a wrong argument or selector before any training."""
-        data = self.data.variant(noise=0.0, seed=0)
-        with _isolated(self.threads):
-            self.trainer([])
-            with torch.device("meta"):
-                for run in runs:
-                    _chosen_layers(run, self.build(run, data))
+COMPLEXITY_ROWS = 256
 
 
 class Job(NamedTuple):
@@ -86,14 +41,14 @@ def failure(error: str, status: str = "failed") -> Record:
     return {"status": status, "error": error}
 
 
-def train(protocol: Protocol, job: Job, worker: int = 0) -> Record:
+def train(recipe: Recipe, job: Job, worker: int = 0) -> Record:
     """Carry out a job. Whatever goes wrong is in the record, not raised."""
     if job.run.reference and not job.reference:
         return failure("the unconstrained run, whose norms set the bounds, did not finish")
     start = time.perf_counter()
     try:
-        with _isolated(protocol.threads):
-            record = _train(protocol, job, worker)
+        with recipe.isolated():
+            record = _train(recipe, job, worker)
     except SystemExit as error:  # Lightning's answer to Ctrl-C
         raise error.__context__ or error from None
     except FloatingPointError as error:
@@ -103,13 +58,13 @@ def train(protocol: Protocol, job: Job, worker: int = 0) -> Record:
     return record | {"seconds": round(time.perf_counter() - start, 3)}
 
 
-def _train(protocol: Protocol, job: Job, worker: int) -> Record:
-    data = protocol.data.variant(noise=job.run.noise, seed=job.run.seed)
+def _train(recipe: Recipe, job: Job, worker: int) -> Record:
+    data = recipe.data.variant(noise=job.run.noise, seed=job.run.seed)
     torch.manual_seed(job.run.seed)
-    model, history = protocol.build(job.run, data), _History()
+    model, history = recipe.build(job.run, data), _History()
     watch, constraints = _Watch(job.keep_best), _constraints(job, model)
-    monitor = ComplexityMonitor(every_n_epochs=math.ceil(protocol.epochs / MEASUREMENTS))
-    trainer = protocol.trainer([*constraints, monitor, watch], worker, history)
+    monitor = ComplexityMonitor(every_n_epochs=math.ceil(recipe.epochs / MEASUREMENTS))
+    trainer = recipe.trainer([*constraints, monitor, watch], worker, history)
     trainer.fit(model, data.train_dataloader(), data.val_dataloader())
 
     record: Record = {
@@ -117,11 +72,11 @@ def _train(protocol: Protocol, job: Job, worker: int) -> Record:
         "bounds": dict(constraints[0].bounds) if constraints else {},
         "batch_norms": [layer.name for layer in find_layers(model) if isinstance(layer.operator, Gain)],
         "history": {tag: list(values.items()) for tag, values in history.values.items()},
-        "last": {"epoch": trainer.current_epoch, **_measure(protocol, model, data, worker)},
+        "last": {"epoch": trainer.current_epoch, **_measure(recipe, model, data, worker)},
     }
     if job.keep_best:
         model.load_state_dict(watch.best_weights)
-        record["best"] = {"epoch": watch.best_epoch, **_measure(protocol, model, data, worker)}
+        record["best"] = {"epoch": watch.best_epoch, **_measure(recipe, model, data, worker)}
     return record
 
 
@@ -132,24 +87,23 @@ def _constraints(job: Job, model: LightningModule) -> list[Any]:
     if not job.reference:
         return [build_constraint(job.run.constraint)]
     norms = job.reference["norms"][order_name(job.run.constraint["p"])]
-    bound = {layer.name: share * norms[layer.name] for layer, share in _chosen_layers(job.run, model).items()}
+    bound = {layer.name: share * norms[layer.name] for layer, share in chosen_layers(job.run, model).items()}
     return [build_constraint(job.run.constraint, bound=bound)]
 
 
-def _chosen_layers(run: Run, model: LightningModule) -> dict[Layer, float]:
-    """Each layer that the run constrains, with its bound or fraction."""
-    return build_constraint(run.constraint).settings.choose(find_layers(model)) if run.constraint else {}
-
-
-def _measure(protocol: Protocol, model: LightningModule, data: NoisyDataModule, worker: int) -> dict[str, Any]:
+def _measure(recipe: Recipe, model: LightningModule, data: NoisyDataModule, worker: int) -> dict[str, Any]:
     """The scores on each whole split, the complexity measures on a sample of the test split, and the layers' norms."""
     metrics: dict[str, float] = {}
-    for split in ("train", "val", "test"):
-        trainer = protocol.trainer([ComplexityMonitor()] if split == "test" else [], worker)
+    for split in SPLITS:
+        trainer = recipe.trainer(worker=worker)
         trainer.test(model, data.evaluation_loader(split), verbose=False)
         metrics |= {f"{split}_{name}": value for name, value in _under("test/", trainer).items()}
-    norms = {norm: _under(f"operator_norm_{norm}/", trainer) for norm in NORMS}
-    return {"metrics": metrics | _under("complexity/", trainer), "norms": norms}
+
+    # The Trainer has moved the model back to the CPU, and left it in the precision in which it trained.
+    model.to(trainer.strategy.root_device, torch.promote_types(model.dtype, torch.float32)).eval()
+    x, y = data.test[:COMPLEXITY_ROWS]
+    totals, norms = complexity(model, [(x.to(model.device, model.dtype), y.to(model.device))])
+    return {"metrics": metrics | totals, "norms": norms}
 
 
 def _under(prefix: str, trainer: Trainer) -> dict[str, float]:
@@ -194,23 +148,3 @@ class _Watch(Callback):
         if self.keep_best and (rank > self.best_rank or not self.best_weights):
             self.best_rank, self.best_epoch = rank, epoch
             self.best_weights = {name: value.to("cpu", copy=True) for name, value in pl_module.state_dict().items()}
-
-
-@contextmanager
-def _isolated(threads: int) -> Iterator[None]:
-    """Hide the messages that each run would repeat, and leave the caller's threads and random state as they were."""
-    threads_before, disabled_before = torch.get_num_threads(), logging.root.manager.disable
-    # Lightning asks for this check, with which a CUDA build of torch that has no driver looks for one at every step.
-    environment = {} if torch.cuda.device_count() else {"PYTORCH_NVML_BASED_CUDA_CHECK": "0"}
-    torch.set_num_threads(threads)
-    logging.disable(logging.WARNING)
-    try:
-        with (
-            isolate_rng(include_cuda=False),
-            warnings.catch_warnings(action="ignore"),
-            patch.dict(os.environ, environment),
-        ):
-            yield
-    finally:
-        logging.disable(disabled_before)
-        torch.set_num_threads(threads_before)

@@ -3,11 +3,24 @@
 import os
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
+
+# Even with usage reporting off, Ray asks three clouds' metadata services where it runs, unless it finds the file that
+# `serve` writes. No documentation promises that, so a version is added here, and to the `dev` extra, only after reading
+# `get_cluster_config_to_report` and every other caller of `get_cloud_from_metadata_requests` in its source.
+READ_VERSIONS = ("2.61.0",)
+
+
+def refusal():
+    """Why no head may be started with the installed Ray, if there is a reason."""
+    found = version("ray")
+    return None if found in READ_VERSIONS else f"Ray {found} may ask cloud metadata services: install the dev extra"
 
 
 def serve(folder):
-    # Even with usage reporting off, Ray asks three clouds' metadata services where it runs, unless this file exists.
+    if reason := refusal():
+        raise RuntimeError(reason)
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     os.environ |= {
         "HOME": folder,

@@ -1,17 +1,21 @@
 import os
+import runpy
 import secrets
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from lipreg.models import MLP
+from lipreg.study.cluster import connect
 
 pytestmark = pytest.mark.usefixtures("no_page")
+HEAD = str(Path(__file__).with_name("ray_head.py"))
 
 
 @pytest.fixture
@@ -26,8 +30,10 @@ def address(monkeypatch, request):
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     ray = pytest.importorskip("ray")
+    if reason := runpy.run_path(HEAD)["refusal"]():
+        pytest.skip(reason)
     assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before it was confined to loopback"
-    command = [sys.executable, Path(__file__).with_name("ray_head.py")]
+    command = [sys.executable, HEAD]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as head:
         address = head.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
@@ -68,3 +74,19 @@ def test_a_missing_ray_is_explained(tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ImportError, match=r"\[ray\]"):
         tiny().run(ray="auto")
+
+
+def test_the_head_starts_no_version_of_ray_that_has_not_been_read(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)  # so that nothing could start, even without the check
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "2.61.1")
+    with pytest.raises(RuntimeError, match=r"Ray 2\.61\.1"):
+        runpy.run_path(HEAD)["serve"](".")
+
+
+@pytest.mark.parametrize(
+    ("trainer_args", "run_bytes", "gpus"), [({}, 2**20, 0.25), ({}, 2**32, 1), ({"accelerator": "cpu"}, 2**20, 0)]
+)
+def test_a_task_asks_for_its_share_of_a_gpu_and_keeps_its_process(tiny, monkeypatch, trainer_args, run_bytes, gpus):
+    monkeypatch.setitem(sys.modules, "ray", ray := MagicMock(cluster_resources=lambda: {"GPU": 2}))
+    with connect("auto", tiny(trainer_args=trainer_args)._recipe(), run_bytes):
+        ray.remote.assert_called_once_with(num_cpus=1, num_gpus=gpus, max_calls=0, max_retries=3)

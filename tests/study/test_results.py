@@ -12,6 +12,7 @@ from tensorboard.plugins.hparams import metadata
 
 from lipreg.study import Results, dropout
 from lipreg.study.folder import Folder
+from lipreg.study.training import failure
 
 
 @pytest.fixture
@@ -23,6 +24,11 @@ def edit(file, change):
     content = json.loads(file.read_text())
     change(content)
     file.write_text(json.dumps(content))
+
+
+def finished(metrics):
+    snapshot = {"epoch": 1, "metrics": metrics, "norms": {"l1": {}, "l2": {}, "linf": {}}}
+    return {"status": "finished", "bounds": {}, "batch_norms": [], "history": {}, "last": snapshot, "best": snapshot}
 
 
 def test_the_first_format_is_read_and_reported(stored):
@@ -42,11 +48,41 @@ def test_a_later_format_is_refused(stored):
         Results(stored)
 
 
-def test_a_damaged_record_is_named(stored):
-    record = next(stored.glob("records/*.json"))
-    record.write_text("{")
-    with pytest.raises(ValueError, match=record.name):
+@pytest.mark.parametrize(
+    "content", ["{", "[]", "{}", "null", '{"status": "finished"}', '{"status": 1}', "[" * 10**5], ids=len
+)
+@pytest.mark.parametrize("name", ["records/a10e27d538-seed0.json", "study.json"])
+def test_a_damaged_file_is_named(stored, name, content):
+    (stored / name).write_text(content)
+    with pytest.raises(ValueError, match=f"{Path(name).name} is damaged"):
         Results(stored)
+
+
+def test_a_record_with_any_part_missing_or_replaced_is_named(stored):
+    file = stored / "records/a10e27d538-seed0.json"
+    whole = file.read_text()
+    for key in ("status", "bounds", "batch_norms", "history", "last"):
+        for change in (lambda record: record.pop(key), lambda record: record.update({key: {"epoch": "1"}})):  # noqa: B023
+            file.write_text(whole)
+            edit(file, change)
+            with pytest.raises(ValueError, match=f"{file.name} is damaged"):
+                Results(stored)
+
+
+def test_a_full_disk_destroys_no_file(stored, monkeypatch):
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr("lipreg.study.report.page.plates", lambda results: [])
+    Results(stored).write()
+    before = {file: file.read_bytes() for file in stored.rglob("*") if file.is_file()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for name in ("runs.csv", "report.html"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[stored / name]) - 1, limits[1]))
+        try:
+            with pytest.raises(OSError, match="too large"):
+                Results(stored).write()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert {file: file.read_bytes() for file in stored.rglob("*") if file.is_file()} == before
 
 
 def test_a_study_with_no_result_yet_is_reported(stored):
@@ -66,7 +102,7 @@ def test_each_seed_chooses_on_validation_whatever_the_test_says(stored):
     for trial, _ in Results(stored).trials:
         if values := scores.get((trial.candidate.label, trial.run.seed)):
             metrics = dict(zip(("val_accuracy", "val_loss", "test_accuracy"), values, strict=True))
-            Folder(stored).save(trial.run.name, {"status": "finished", "last": {"epoch": 1, "metrics": metrics}})
+            Folder(stored).save(trial.run.name, finished(metrics))
     row = Results(stored).summary().iloc[-1]
     assert (row["strength"], row["seeds"]) == ("0.5x (1), 0.75x (1)", 2)
     assert (row["val"], row["test"], row["test_std"]) == pytest.approx((0.7, 0.2, 0.02**0.5))
@@ -76,9 +112,8 @@ def test_a_method_that_lost_a_seed_cannot_win_on_the_other(stored):
     edit(stored / "study.json", lambda manifest: manifest["settings"].update(seeds=2))
     for trial, _ in Results(stored).trials:
         accuracy = 0.8 if trial.run.constraint else (0.9, 0.5)[trial.run.seed]
-        last = {"epoch": 1, "metrics": {"val_accuracy": accuracy, "val_loss": 1.0}}
-        record = {"status": "finished", "last": last, "best": last}
-        Folder(stored).save(trial.run.name, {"status": "diverged"} if accuracy == 0.8 and trial.run.seed else record)
+        record = finished({"val_accuracy": accuracy, "val_loss": 1.0})
+        Folder(stored).save(trial.run.name, failure("", "diverged") if accuracy == 0.8 and trial.run.seed else record)
     assert Results(stored).table()["Method"].tolist() == ["None *", "Early stopping *", "Projection l-inf"]
 
 

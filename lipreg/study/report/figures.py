@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from lipreg.study.results import Results, snapshot
+from lipreg.norms import NORMS, order_label
+from lipreg.study.tables import Tables, snapshot
 
 STYLE = {
     "font.size": 8,
@@ -33,11 +34,6 @@ STYLE = {
 # Two greys for the baselines, then Paul Tol's muted scheme, which colour-blind readers can tell apart.
 COLORS = "#000000 #888888 #ddcc77 #88ccee #44aa99 #117733 #999933 #332288 #cc6677 #aa4499 #882255".split()  # noqa: SIM905
 MARKERS = "ox^v<>sDPX*h"
-NORMS = {
-    "l1": "\N{SCRIPT SMALL L}\N{SUBSCRIPT ONE}",
-    "l2": "\N{SCRIPT SMALL L}\N{SUBSCRIPT TWO}",
-    "linf": "\N{SCRIPT SMALL L}∞",
-}
 
 Styles = Mapping[str, Mapping[str, Any]]
 
@@ -49,7 +45,7 @@ class Plate(NamedTuple):
     figure: Figure
 
 
-def plates(results: Results) -> Iterator[Plate]:
+def plates(results: Tables) -> Iterator[Plate]:
     """Each figure for which there are results."""
     if not results.runs["selected"].any():
         return
@@ -67,7 +63,7 @@ def plates(results: Results) -> Iterator[Plate]:
     yield Plate("curves", "Learning curves", caption.format(3), curves(results))
 
 
-def complexity(results: Results) -> Figure:
+def complexity(results: Tables) -> Figure:
     """Six panels against noise, or against the method if there is one noise level."""
     runs, styles = results.runs[results.runs["selected"]], _styles(results)
     name, scale = _score(results)
@@ -102,7 +98,7 @@ def complexity(results: Results) -> Figure:
     return figure
 
 
-def strengths(results: Results) -> Figure | None:
+def strengths(results: Tables) -> Figure | None:
     """Train and test score against strength, with a panel for each method that has several."""
     runs = results.runs.assign(position=[trial.candidate.strength for trial, _ in results.trials])
     runs = runs[runs["status"] == "finished"]
@@ -138,13 +134,13 @@ def strengths(results: Results) -> Figure | None:
     return figure
 
 
-def norms(results: Results) -> Figure:
+def norms(results: Tables) -> Figure:
     """The three operator norms of each layer but BatchNorm, so that networks with and without it line up."""
     styles, levels = _styles(results), _extreme_levels(results)
     figure, axes = _grid(len(levels), 3)
     for row, noise in zip(axes, levels, strict=True):
         chosen = _chosen(results, noise)
-        for axis, (norm, symbol) in zip(row, NORMS.items(), strict=True):
+        for axis, (norm, p) in zip(row, NORMS.items(), strict=True):
             means = {
                 method: pd.DataFrame(
                     pd.Series(snapshot(trial, record)["norms"][norm]).drop(record["batch_norms"])
@@ -154,14 +150,14 @@ def norms(results: Results) -> Figure:
             }
             for method, mean in means.items():
                 axis.plot(range(1, len(mean) + 1), mean, **styles[method])
-            axis.set(title=f"{symbol} norm, noise {noise:g}", xlabel="Layer")
+            axis.set(title=f"{order_label(p)} norm, noise {noise:g}", xlabel="Layer")
             axis.xaxis.set_major_locator(MaxNLocator(6, integer=True))
             _log_if_wide(axis, "y", pd.concat(means.values()))
     _legend(figure, styles)
     return figure
 
 
-def curves(results: Results) -> Figure:
+def curves(results: Tables) -> Figure:
     """Losses and validation score by epoch. Early stopping's curves end at its earliest stop."""
     styles, levels = _styles(results), _extreme_levels(results)
     name, scale = _score(results)
@@ -183,23 +179,23 @@ def curves(results: Results) -> Figure:
     return figure
 
 
-def _chosen(results: Results, noise: float) -> dict[str, list[Any]]:
+def _chosen(results: Tables, noise: float) -> dict[str, list[Any]]:
     """Each method's selected trials at one noise level, with their records."""
     runs = results.runs[results.runs["selected"] & (results.runs["noise"] == noise)]
     return {str(method): [results.trials[i] for i in rows.index] for method, rows in runs.groupby("method", sort=False)}
 
 
-def _extreme_levels(results: Results) -> list[float]:
+def _extreme_levels(results: Tables) -> list[float]:
     noise = results.runs.loc[results.runs["selected"], "noise"]
     return sorted({noise.min(), noise.max()})
 
 
-def _score(results: Results) -> tuple[str, float]:
+def _score(results: Tables) -> tuple[str, float]:
     """The score's name, and the factor at which it is shown."""
     return ("accuracy (%)", 100) if results.score == "accuracy" else ("R²", 1)
 
 
-def _styles(results: Results) -> Styles:
+def _styles(results: Tables) -> Styles:
     methods = results.runs.loc[results.runs["selected"], "method"].unique()
     colors = COLORS if len(methods) > 7 else [COLORS[i] for i in (0, 1, 8, 7, 4, 2, 9)]  # a few stay far apart
     return {

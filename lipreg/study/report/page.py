@@ -8,11 +8,12 @@ from collections.abc import Iterator
 import jinja2
 import matplotlib.style
 
+from lipreg.files import write_whole
 from lipreg.study.report.figures import STYLE, Plate, plates
-from lipreg.study.results import Results
+from lipreg.study.tables import Tables
 
 
-def write_page(results: Results) -> None:
+def write_page(results: Tables) -> None:
     template = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True).get_template(
         "page.html"
     )
@@ -23,16 +24,17 @@ def write_page(results: Results) -> None:
         figures=list(_save_figures(results)),
         settings={key: _as_text(value) for key, value in {**settings, **results.manifest["about"]}.items() if value},
     )
-    (results.path / "report.html").write_text(page, encoding="utf-8")
+    write_whole(results.path / "report.html", page)
 
 
-def _save_figures(results: Results) -> Iterator[tuple[Plate, str]]:
+def _save_figures(results: Tables) -> Iterator[tuple[Plate, str]]:
     """Write each figure as a PDF file, and yield it with its SVG in base64."""
     folder = results.path / "figures"
     folder.mkdir(exist_ok=True)
     with matplotlib.style.context(["default", STYLE]):
         for plate in plates(results):
-            plate.figure.savefig(folder / f"{plate.name}.pdf")
+            plate.figure.savefig(pdf := io.BytesIO(), format="pdf")
+            write_whole(folder / f"{plate.name}.pdf", pdf.getvalue())
             plate.figure.set_layout_engine("none")  # laying out takes longer than drawing, and is done
             plate.figure.savefig(svg := io.BytesIO(), format="svg")
             yield plate, base64.b64encode(svg.getvalue()).decode()

@@ -1,0 +1,125 @@
+"""What all runs of a study share, and how a run's model and Trainer are made from it."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from lipreg import models
+from lipreg.data import NoisyDataModule
+from lipreg.layers import Layer, find_layers
+from lipreg.models.base import Architecture
+from lipreg.study.methods import build_constraint
+from lipreg.study.plan import Run
+
+ARCHITECTURES = {
+    name: model for name, model in vars(models).items() if isinstance(model, type) and issubclass(model, Architecture)
+}
+TRAINING_BYTES_PER_VALUE = 16  # in float32: the value, its gradient, and Adam's two moments or a penalty's two passes
+SMALL_RUN_BYTES, SMALL_RUNS_PER_GPU = 2**28, 4  # with a CUDA context each, they take about 3 GB
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The data, the model and the Trainer's settings. Each worker gets it once."""
+
+    data: NoisyDataModule
+    model: type[Architecture]
+    model_args: Mapping[str, Any]
+    trainer_args: Mapping[str, Any]
+    epochs: int
+    threads: int
+
+    @property
+    def may_use_gpu(self) -> bool:
+        return self.trainer_args.get("accelerator", "auto") in ("auto", "gpu", "cuda")
+
+    @property
+    def gpus(self) -> int:
+        """How many of this machine's GPUs the runs are spread over."""
+        return torch.cuda.device_count() if self.may_use_gpu else 0
+
+    def build(self, run: Run, data: NoisyDataModule) -> Architecture:
+        return self.model(data.input_shape, data.num_classes, **{**self.model_args, **run.model_args})  # type: ignore[arg-type]
+
+    def trainer(self, callbacks: Sequence[Callback] = (), worker: int = 0, logger: Any = False) -> Trainer:
+        defaults: dict[str, Any] = {
+            "accelerator": "cuda" if self.gpus else "cpu",
+            "devices": [worker % self.gpus] if self.gpus else 1,
+            "plugins": [LightningEnvironment()],  # a run is one process, also inside a SLURM or MPI job
+            "num_sanity_val_steps": 0,
+            "enable_checkpointing": False,
+            "enable_model_summary": False,
+            "enable_progress_bar": False,
+        }
+        arguments = {**defaults, **self.trainer_args}
+        return Trainer(max_epochs=self.epochs, callbacks=list(callbacks), logger=logger, **arguments)
+
+    def rehearse(self, runs: Iterable[Run]) -> int:
+        """Refuse a wrong argument or selector before any training, and estimate the largest run's bytes."""
+        data = self.data.variant(noise=0.0, seed=0)
+        by_model: dict[str, list[Run]] = {}
+        for run in runs:
+            by_model.setdefault(json.dumps(run.model_args), []).append(run)
+        sizes = []
+        with self.isolated():
+            self.trainer()
+            # The shipped models need no weights for this. A user's code may read them as it builds or runs.
+            with torch.device("meta" if self.model in ARCHITECTURES.values() else "cpu"):
+                for alike in by_model.values():
+                    model = self.build(alike[0], data)
+                    sizes.append(_values_in_training(model, torch.zeros(2, *data.input_shape), data.batch_size))
+                    for run in alike:
+                        chosen_layers(run, model)
+        return TRAINING_BYTES_PER_VALUE * max(sizes)
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Hide the messages that each run would repeat, and give the caller its threads and random state back."""
+        threads_before, disabled_before = torch.get_num_threads(), logging.root.manager.disable
+        # Lightning asks for this check, with which a CUDA build of torch with no driver looks for one at every step.
+        environment = {} if torch.cuda.device_count() else {"PYTORCH_NVML_BASED_CUDA_CHECK": "0"}
+        torch.set_num_threads(self.threads)
+        logging.disable(logging.WARNING)
+        try:
+            with (
+                isolate_rng(include_cuda=False),
+                warnings.catch_warnings(action="ignore"),
+                patch.dict(os.environ, environment),
+            ):
+                yield
+        finally:
+            logging.disable(disabled_before)
+            torch.set_num_threads(threads_before)
+
+
+def chosen_layers(run: Run, model: nn.Module) -> dict[Layer, float]:
+    """Each layer that the run constrains, with its bound or fraction."""
+    return build_constraint(run.constraint).settings.choose(find_layers(model)) if run.constraint else {}
+
+
+def runs_per_gpu(run_bytes: int) -> int:
+    """A small run leaves a GPU idle between its kernels, so several share one."""
+    return SMALL_RUNS_PER_GPU if run_bytes <= SMALL_RUN_BYTES else 1
+
+
+@torch.no_grad()
+def _values_in_training(model: nn.Module, x: Tensor, batch_size: int) -> int:
+    """Count the parameters, and the outputs of every layer for one batch. The model keeps the hooks that count."""
+    outputs = []
+    for module in model.modules():
+        if not any(module.children()):
+            module.register_forward_hook(lambda _, __, y: outputs.append(y.numel() if isinstance(y, Tensor) else 0))
+    model.eval()(x)
+    return sum(parameter.numel() for parameter in model.parameters()) + sum(outputs) * batch_size // len(x)
