@@ -15,27 +15,24 @@ Example:
     ...         return torch.nn.functional.cross_entropy(logits, y) + penalty
 """
 
-import math
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lipreg.functional import (
-    darc1_penalty,
-    jacobian_forward,
-    l2_penalty,
-    lcnn_penalty,
-    penalized_weights,
-)
+from lipreg.checks import number
+from lipreg.feeding import Call, read_batch
+from lipreg.terms import Terms
 
 
 class _PenaltyMixin:
     """What the mixins share. It is no LightningModule, so it suits either Lightning package."""
 
-    _penalties_applied = False
+    _penalty_terms: Terms | None = None  # made by the first call of `penalized_forward`
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Check after each batch that the penalties are in use.
@@ -48,9 +45,9 @@ class _PenaltyMixin:
         own_hook = vars(cls).get("on_train_batch_end")
 
         def on_train_batch_end(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._penalties_applied and (strengths := _strengths(self)):
+            if self._penalty_terms is None and (weights := _weights(self)):
                 rank_zero_warn(
-                    f"{type(self).__name__} sets {', '.join(f'{name}_weight' for name in strengths)} "
+                    f"{type(self).__name__} sets {', '.join(f'{name}_weight' for name in weights)} "
                     "but trains without a penalty. In `training_step`, call "
                     "`outputs, penalty = self.penalized_forward(x)` and add `penalty` to the loss."
                 )
@@ -60,35 +57,29 @@ class _PenaltyMixin:
 
         cls.on_train_batch_end = on_train_batch_end
 
-    def penalized_forward(self: Any, x: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Call the module once, and return its outputs and the weighted sum of the penalties.
+    def penalized_forward(
+        self: Any, x: Any = None, *args: Any, input_name: str | None = None, **kwargs: Any
+    ) -> tuple[Any, Tensor]:
+        """Call the module once, and return its result and the weighted sum of the penalties.
 
-        In training each term is logged, unweighted, as `penalty/<name>`: every
-        `log_every_n_steps` steps, and on an epoch's first and last batch.
+        The result may be a tensor, or hold one as `logits`. In training each term is logged,
+        unweighted, as `penalty/<name>`: every `log_every_n_steps` steps, and on an epoch's first
+        and last batch.
 
         Args:
-            x: The batch of inputs, for which the Jacobian is taken.
+            x: The batch of inputs, for which the Jacobian is taken, or a dict of `forward`'s arguments.
             *args: Further arguments of `forward`.
-            **kwargs: Its keyword arguments.
+            input_name: The input among a dict or keywords, where their names and sizes leave it open.
+            **kwargs: Keyword arguments of `forward`.
         """
-        self.__dict__["_penalties_applied"] = True
-        strengths = _strengths(self)
-        terms = {}
-        if "jacobian" in strengths:
-            outputs, terms["jacobian"] = _jacobian_forward(self, x, args, kwargs)
-        else:
-            outputs = self(x, *args, **kwargs)
-        if "l2" in strengths:
-            terms["l2"] = l2_penalty(w for w in penalized_weights(self) if w.requires_grad)
-        if "darc1" in strengths:
-            terms["darc1"] = darc1_penalty(outputs)
-        if "lcnn" in strengths:
-            terms["lcnn"] = lcnn_penalty(outputs)
-        if not terms:
-            return outputs, torch.zeros(())
-        _log(self, terms)
-        first, *others = (strengths[name] * term for name, term in terms.items())
-        return outputs, sum(others, first)
+        if self._penalty_terms is None:
+            self.__dict__["_penalty_terms"] = Terms()
+        terms, weights = self._penalty_terms, _weights(self)
+        if weights or terms.factors:  # otherwise `torch.compile` can make one graph of the step
+            terms.start(self, self, weights)
+        result = terms.forward(self, self, self, _call(self, x, args, kwargs, input_name))
+        penalty = terms.total(self, self) if weights else None
+        return result, torch.zeros(()) if penalty is None else penalty
 
 
 class L2Mixin(_PenaltyMixin):
@@ -115,52 +106,40 @@ class JacobianMixin(_PenaltyMixin):
     The term is estimated from `jacobian_projections` random directions per sample, and is exact
     once they number as many as the outputs. In a Trainer they depend only on the epoch, the batch
     and the rank: a resumed run repeats them, and so does each evaluation of an LBFGS closure.
+
+    With `jacobian_every_n_steps = n`, only every n-th optimizer update has the term, n times as
+    strongly. Outside a Trainer, each call in training mode counts as an update.
     """
 
     jacobian_weight: float = 0.0
     jacobian_projections: int = 1
+    jacobian_every_n_steps: int = 1
 
 
 _MIXINS = {"l2": L2Mixin, "darc1": DARC1Mixin, "lcnn": LCNNMixin, "jacobian": JacobianMixin}
 
 
-def _strengths(module: _PenaltyMixin) -> dict[str, float]:
+def _weights(module: _PenaltyMixin) -> dict[str, float]:
     """The weights that are not zero. They are read at each step, so they can follow a schedule."""
-    strengths = {}
+    weights = {}
     for name, mixin in _MIXINS.items():
-        strength: Any = getattr(module, f"{name}_weight", 0.0)
-        if not isinstance(module, mixin) and strength:
+        if (weight := getattr(module, f"{name}_weight", 0)) == 0:
+            continue
+        if isinstance(module, mixin):
+            number(f"{name}_weight", weight, zero=True)
+            weights[name] = weight
+        elif weight:
             raise TypeError(
                 f"{type(module).__name__} sets {name}_weight, but {mixin.__name__} is not among its bases. Add it."
             )
-        if not (hasattr(strength, "__float__") and 0 <= strength < math.inf):
-            raise ValueError(f"{name}_weight must be a finite number, 0 or more, got {strength!r}.")
-        if strength:
-            strengths[name] = strength
-    return strengths
+    return weights
 
 
-def _running_trainer(module: Any) -> Trainer | None:
-    """None in a plain loop, also after a `fit`, and under Fabric, whose stand-in for a Trainer has no state."""
-    trainer = getattr(module, "_trainer", None)
-    return trainer if hasattr(trainer, "state") and trainer.state.status == "running" else None  # type: ignore[union-attr]
-
-
-@torch.compiler.disable
-def _jacobian_forward(module: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    generator = None
-    if trainer := _running_trainer(module):
-        position = (trainer.current_epoch, trainer.fit_loop.batch_idx, trainer.global_rank)
-        generator = torch.Generator(module.device).manual_seed(hash(position))
-    return jacobian_forward(module, x, module.jacobian_projections, generator=generator, args=args, kwargs=kwargs)
-
-
-@torch.compiler.disable
-def _log(module: Any, terms: dict[str, Tensor]) -> None:
-    """Log only where a value is likely to be read: `log` costs more than most penalties do."""
-    trainer = _running_trainer(module)
-    if trainer is None or module._current_fx_name != "training_step":
-        return
-    if trainer._logger_connector.should_update_logs or trainer.fit_loop.batch_idx == 0 or trainer.is_last_batch:
-        for name, term in terms.items():
-            module.log(f"penalty/{name}", term.detach(), on_step=True, on_epoch=False)
+def _call(module: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], input_name: str | None) -> Call:
+    """The call that the arguments of `penalized_forward` stand for."""
+    if isinstance(x, Mapping) and not args and x.keys() & inspect.signature(module.forward).parameters.keys():
+        call, _ = read_batch(module, {**x, **kwargs}, input_name)
+        return replace(call, kwargs={**call.kwargs, **kwargs})
+    if isinstance(x, Tensor) and not input_name:
+        return Call.around(module, x, args, kwargs) if kwargs else Call((x, *args), {})
+    return module._penalty_terms.call(module, args if x is None and not args else (x, *args), kwargs, input_name)

@@ -92,14 +92,15 @@ def terms(model):
     }
 
 
-def by_hand(accumulate=1):
+def by_hand(accumulate=1, every=1):
     model = Plain()
     optimizer = model.configure_optimizers()
     for step, (x, y) in enumerate([*loader(), *loader()], 1):
         z = model(x)
         jacobian = torch.autograd.functional.jacobian(model, x, create_graph=True)
         loss = F.cross_entropy(z, y) + 0.01 * sum((model.network[i].weight ** 2).sum() for i in (1, 3))
-        loss += (0.02 * z.abs().sum(0).max() + 0.03 * (z**2).sum() + 0.04 * (jacobian**2).sum()) / len(x)
+        weight = 0 if (step - 1) // accumulate % every else 0.04 * every
+        loss += (0.02 * z.abs().sum(0).max() + 0.03 * (z**2).sum() + weight * (jacobian**2).sum()) / len(x)
         (loss / accumulate).backward()
         if step % accumulate == 0:
             optimizer.step()
@@ -120,6 +121,33 @@ def by_hand(accumulate=1):
 def test_training_equals_a_hand_written_loop(kind, options):
     expected = by_hand(options.get("accumulate_grad_batches", 1))
     torch.testing.assert_close(fit(kind(**EXACT), **options), expected)
+
+
+@pytest.mark.parametrize(("kind", "accumulate", "every"), [(Model, 1, 3), (Model, 2, 2), (Model, 2, 3), (Manual, 1, 3)])
+def test_every_nth_update_has_the_jacobian_n_times_as_strongly(kind, accumulate, every):
+    state = fit(kind(**EXACT, jacobian_every_n_steps=every), accumulate_grad_batches=accumulate)
+    torch.testing.assert_close(state, by_hand(accumulate, every))
+
+
+def test_each_of_two_optimizers_meets_the_jacobian_in_every_nth_of_its_updates():
+    class Two(Manual):
+        def configure_optimizers(self):
+            return [torch.optim.SGD(self.network[index].parameters()) for index in (1, 3)]
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                self.seen.append(bool(self.penalized_forward(batch[0])[1]))
+                optimizer.step()
+
+    fit(model := Two(seen=[], jacobian_weight=1.0, jacobian_every_n_steps=2))
+    assert model.seen == [True, True, False, False] * 4
+
+
+def test_without_a_trainer_training_calls_are_counted_and_evaluation_gets_the_plain_term():
+    model = Model(jacobian_weight=1.0, jacobian_projections=3, jacobian_every_n_steps=2)
+    x, term = loader().dataset.tensors[0], terms(model)["jacobian"].item()
+    values = [model.train(training).penalized_forward(x)[1].item() / term for training in (True, False, True, True)]
+    assert values == pytest.approx([2, 1, 0, 2])
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true", "scaled float16"])
@@ -179,14 +207,15 @@ def test_directions_change_from_step_to_step():
     assert len(model.seen) == 8
 
 
-def test_a_resumed_run_is_bit_identical():
-    first = trainer(max_epochs=1)
-    first.fit(Model(**ALL), loader())
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_resumed_run_is_bit_identical(every):
+    first, settings = trainer(max_epochs=1), ALL | {"jacobian_every_n_steps": every}
+    first.fit(Model(**settings), loader())
     first.save_checkpoint("half.ckpt")
-    resumed = Model(**ALL)
+    resumed = Model(**settings)
     torch.manual_seed(123)
     trainer().fit(resumed, loader(), ckpt_path="half.ckpt", weights_only=True)
-    torch.testing.assert_close(resumed.state_dict(), fit(Model(**ALL)), rtol=0, atol=0)
+    torch.testing.assert_close(resumed.state_dict(), fit(Model(**settings)), rtol=0, atol=0)
 
 
 class Recurrent(nn.LSTM):
@@ -268,12 +297,21 @@ def test_terms_are_logged_unweighted_at_the_logging_steps():
         assert rows[0][1][f"penalty/{name}"] == pytest.approx(term.item())
 
 
+def test_a_logging_step_without_the_jacobian_gets_its_latest_value():
+    logger, rows = CSVLogger("."), []
+    logger.log_metrics = lambda metrics, step: rows.append(metrics["penalty/jacobian"])
+    for every_logged in (1, 4):
+        fit(Model(jacobian_weight=0.1, jacobian_every_n_steps=2), logger=logger, log_every_n_steps=every_logged)
+    assert len(set(rows)) == 4
+    assert rows[8:] == [rows[2], rows[6]]
+
+
 def test_a_step_shared_with_validation_gets_the_true_penalty():
     class Shared(Model):
         def validation_step(self, batch, batch_idx):
             self.log("penalty", self.penalized_forward(batch[0])[1])
 
-    model = Shared(jacobian_weight=1.0, jacobian_projections=3)
+    model = Shared(jacobian_weight=1.0, jacobian_projections=3, jacobian_every_n_steps=4)
     (results,) = trainer().validate(model, loader(), verbose=False)
     assert results == {"penalty": pytest.approx(terms(model)["jacobian"].item())}
 
@@ -287,6 +325,38 @@ def test_further_arguments_reach_forward():
 
     outputs, penalty = Scaled().penalized_forward(torch.ones(1, 1), 3, shift=2)
     assert (outputs.item(), penalty.item()) == (5, 9)
+
+
+class Named(JacobianMixin, LCNNMixin, nn.Module):
+    jacobian_weight, lcnn_weight = 1.0, 10.0
+
+    def forward(self, scale, image, labels=None):
+        return {"logits": scale * image, "labels": labels}
+
+
+class TakesTheDict(Named):
+    def forward(self, inputs):
+        return super().forward(inputs["scale"], inputs["image"], inputs["labels"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "call", "labelled"),
+    [
+        (Named, lambda run, batch: run(batch, input_name="image"), False),
+        (Named, lambda run, batch: run(batch, labels=batch["labels"], input_name="image"), True),
+        (Named, lambda run, batch: run(**batch, input_name="image"), True),
+        (Named, lambda run, batch: run(batch["image"], scale=batch["scale"]), False),
+        (Named, lambda run, batch: run(*batch.values(), input_name="image"), True),
+        (TakesTheDict, lambda run, batch: run(batch, input_name="image"), True),
+    ],
+)
+@pytest.mark.parametrize("jacobian_weight", [0.0, 1.0])
+def test_dicts_several_inputs_and_results_with_logits(kind, call, labelled, jacobian_weight):
+    model, batch = kind(), {"scale": torch.tensor([[3.0]]), "image": torch.tensor([[2.0]]), "labels": torch.ones(1)}
+    model.jacobian_weight = jacobian_weight
+    result, penalty = call(model.penalized_forward, batch)
+    assert (result["logits"], result["labels"] is not None) == (6, labelled)
+    assert penalty == 9 * jacobian_weight + 360
 
 
 @pytest.mark.parametrize("bases", [(L2Mixin, Plain), (Plain, L2Mixin)])
@@ -320,7 +390,7 @@ def test_a_weight_without_its_mixin_is_refused():
 
 @pytest.mark.parametrize("weight", [-1.0, float("nan"), float("inf"), "1e-3", None])
 def test_a_bad_weight_is_refused(weight):
-    with pytest.raises(ValueError, match="lcnn_weight must be a finite number"):
+    with pytest.raises((TypeError, ValueError), match=r"lcnn_weight must be (a number, 0 or more|finite)"):
         Model(lcnn_weight=weight).penalized_forward(torch.ones(1, 8))
 
 

@@ -42,11 +42,15 @@ def forward_with_term(
     for node in nodes_between((outputs, result), (call.args, dict(call.kwargs))):
         if saves_through_hooks(node):
             _run_within(kernels, node)
-    for module in modules:
-        # FSDP2 took the term's gradient for the step's backward pass, and freed weights that the real one reads.
-        if hasattr(type(module), "unshard"):
-            module.unshard()  # type: ignore[operator]
+    if sharded := [module for module in modules if hasattr(type(module), "unshard")]:
+        value.register_hook(partial(_gather_weights, sharded))
     return result, value
+
+
+def _gather_weights(modules: list[Any], grad: Tensor) -> None:
+    """FSDP2 gathers a module's weights when a gradient reaches its outputs, but the term's graph reads them earlier."""
+    for module in modules:
+        module.unshard()
 
 
 @contextmanager

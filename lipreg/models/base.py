@@ -40,6 +40,7 @@ class TrainingOptions(TypedDict, total=False):
         lcnn_weight: The weight of the LCNN penalty.
         jacobian_weight: The weight of the Jacobian penalty.
         jacobian_projections: How many random directions estimate the Jacobian penalty, by default one.
+        jacobian_every_n_steps: Apply the Jacobian penalty in every n-th update only, n times as strongly. By default 1.
     """
 
     optimizer: OptimizerName
@@ -54,6 +55,7 @@ class TrainingOptions(TypedDict, total=False):
     lcnn_weight: float
     jacobian_weight: float
     jacobian_projections: int
+    jacobian_every_n_steps: int
 
 
 class _RunningMean:
