@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lipreg.feeding import Call, Model, differentiable, output_of
-from lipreg.functional._graph import nodes_between, saves_through_hooks
-from lipreg.internals.torch import tree_map_only
+from lipreg.functional._graph import nodes_between
+from lipreg.internals.torch import saves_through_hooks, tree_map_only
 
 
 def forward_with_term(

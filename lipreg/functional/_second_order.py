@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lipreg.functional._graph import nodes_between, saves_through_hooks
-from lipreg.internals.torch import saved_by
+from lipreg.functional._graph import nodes_between
+from lipreg.internals.torch import saved_by, saves_through_hooks
 
 aten = torch.ops.aten
 

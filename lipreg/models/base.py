@@ -14,7 +14,7 @@ from typing_extensions import override
 
 from lipreg.checks import number, one_of, whole_number
 from lipreg.functional import margin_loss
-from lipreg.internals.lightning import trainer_of
+from lipreg.internals.lightning import RUNNING_HOOK_ATTRIBUTE, initial_hyperparameters, trainer_of
 from lipreg.mixins import DARC1Mixin, JacobianMixin, L2Mixin, LCNNMixin
 from lipreg.models.blocks import last_dense_layer
 from lipreg.models.objectives import CrossEntropy, SquaredError
@@ -89,7 +89,7 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
         super().__init__()
         _check(options)
         self.save_hyperparameters(ignore="network")
-        for hyperparameters in (self.hparams, vars(self)["_hparams_initial"]):
+        for hyperparameters in (self.hparams, initial_hyperparameters(self)):
             hyperparameters.update({name: _plain(value) for name, value in hyperparameters.items()})
         for name, value in options.items():
             setattr(self, name, _plain(value))
@@ -100,7 +100,7 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
 
     @override
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_current_fx_name":  # Lightning sets it some 40 times a step, and Module's own checks are slow
+        if name == RUNNING_HOOK_ATTRIBUTE:  # Lightning sets it some 40 times a step, and Module's own checks are slow
             self.__dict__[name] = value
         else:
             super().__setattr__(name, value)
