@@ -108,7 +108,10 @@ class Call:
         return model(*self.args, **self.kwargs)
 
 
-def read_batch(model: Model, batch: Any, input_name: str | None = None) -> tuple[Call, Tensor | None]:
+Example = tuple[Call, Tensor | None]  # the call on one batch, and the batch's targets
+
+
+def read_batch(model: Model, batch: Any, input_name: str | None = None) -> Example:
     """The call that a batch stands for, and its targets if it has any.
 
     A batch is a tensor; a mapping of keyword arguments, perhaps with ``labels``; or a sequence of the arguments that
@@ -121,29 +124,37 @@ def read_batch(model: Model, batch: Any, input_name: str | None = None) -> tuple
         >>> call.input is x, targets is y
         (True, True)
     """
+    if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Call):
+        return batch[0], _targets(batch[1:])
+    args, kwargs, targets = _split(_Signature.of(model), batch)
+    return Call.of(model, args, kwargs, input_name), targets
+
+
+def targets_of(model: Model, batch: Any) -> Tensor | None:
+    """The targets that `read_batch` finds, for a caller that knows the call by other means."""
     signature = _Signature.of(model)
+    return signature.targets_in(batch) if isinstance(batch, Mapping) else _split(signature, batch)[2]
+
+
+def _split(signature: "_Signature", batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Tensor | None]:
+    """A batch's positional arguments, keyword arguments and targets."""
     first, *rest = batch if isinstance(batch, tuple | list) and batch else [batch]
-    kwargs: dict[str, Any] = {}
-    if isinstance(first, Call):
-        return first, _targets(rest)
     if isinstance(first, Mapping):
-        args, kwargs = signature.bind(first, {})
-        rest = rest or [first[key] for key in _TARGETS if key in first and key not in signature.required]
-    elif isinstance(first, tuple | list):
-        args = tuple(first)
-    else:
-        count = max(1, len(signature.required))
-        args, rest = (first, *rest[: count - 1]), rest[count - 1 :]
-        if len(args) < count:
-            raise TypeError(f"The model needs {abridged(signature.required)}, but the batch has too few items.")
-        optional = [name for name in signature.optional if name not in _TARGETS]
-        masked = rest and _is_mask(rest[0]) and any("mask" in name for name in optional)
-        if masked or (optional and len(rest) > 1):
-            raise TypeError(
-                f"Item {count} of the batch could be the targets, or an argument such as `{optional[0]}`. "
-                "Give the arguments together, as `((x, mask), targets)`, or by name in a dict."
-            )
-    return Call.of(model, args, kwargs, input_name), _targets(rest)
+        return *signature.bind(first, {}), _targets(rest) if rest else signature.targets_in(first)
+    if isinstance(first, tuple | list):
+        return tuple(first), {}, _targets(rest)
+    count = max(1, len(signature.required))
+    args, rest = (first, *rest[: count - 1]), rest[count - 1 :]
+    if len(args) < count:
+        raise TypeError(f"The model needs {abridged(signature.required)}, but the batch has too few items.")
+    optional = [name for name in signature.optional if name not in _TARGETS]
+    masked = rest and any("mask" in name for name in optional) and _is_mask(rest[0])
+    if masked or (optional and len(rest) > 1):
+        raise TypeError(
+            f"Item {count} of the batch could be the targets, or an argument such as `{optional[0]}`. "
+            "Give the arguments together, as `((x, mask), targets)`, or by name in a dict."
+        )
+    return args, {}, _targets(rest)
 
 
 def output_of(result: Any) -> Tensor:
@@ -233,6 +244,10 @@ class _Signature:
             [each.name for each in named if each.default is None],
             not named or any(each.kind == each.VAR_KEYWORD for each in parameters),
         )
+
+    def targets_in(self, batch: Mapping[str, Any]) -> Tensor | None:
+        """What the model cannot do without is a condition, whatever its name."""
+        return _targets([batch[key] for key in _TARGETS if key in batch and key not in self.required])
 
     def bind(self, batch: Mapping[str, Any], fixed: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments in a mapping. Its targets are left out, so that the model computes no loss."""

@@ -1,55 +1,77 @@
-"""The TensorBoard dashboard: grouped charts, the figure of norms by layer, and the HParams tab."""
+"""What TensorBoard shows of a run: the grouped charts, the figure of norms by layer, and the HParams tab."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import LightningModule, Trainer
-
-from lipreg.callbacks.constraint import ConstraintCallback
-from lipreg.constraints import ProjectionSettings
-from lipreg.functional.summary import NORMS
-from lipreg.norms import order_name
+from lipreg.norms import NORMS, order_label
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Layout = dict[str, dict[str, list[Any]]]
+
+# One of the user's own series in training, and no copy, result or layer whose name happens to hold the same word.
+_USERS = "(?!by_epoch/|test|result/|(val/)?(complexity/|operator_norm_)|bound_)"
+SCORES = {"Loss": f"{_USERS}.*[Ll]oss", "Accuracy": f"{_USERS}(.*[^A-Za-z])?[Aa]cc(uracy)?(?![a-z])"}
+"""The patterns, for `re.match`, of the tags under which users log these."""
+
 _CHARTS = {
-    "Training": {"Loss": ".*loss.*", "Accuracy": ".*acc.*"},
+    "Training": SCORES,
     "Complexity": {
+        "Product of layer norms, log10": "complexity/(.*/)?log10_product_",
+        "Jacobian": "complexity/(.*/)?jacobian$",
+        "Margin": "complexity/.*margin$",
         "Squared weights (L2)": "complexity/(.*/)?l2$",
         "DARC1": "complexity/(.*/)?darc1$",
         "LCNN": "complexity/(.*/)?lcnn$",
-        "Jacobian": "complexity/(.*/)?jacobian$",
-        "Margin": "complexity/.*margin$",
-        "Stable rank": "complexity/.*stable_rank$",
-        "Product of layer norms, log10": "complexity/.*log10_product_.*",
-        "Generalization measures, log10": "complexity/.*log10_(?!product).*",
+        "Stable rank": "complexity/(.*/)?stable_rank$",
+        "Generalization measures, log10": "complexity/(.*/)?log10_(?!product)",
     },
-    "Penalties in training": {"Unweighted terms": "penalty/.*"},
-    "Operator norm by layer": {norm: f"operator_norm_{norm}/.*" for norm in NORMS},
+    "Penalties": {"Unweighted terms": "penalty/"},
+    "Norms of all layers": {order_label(p): f"operator_norm_{norm}/" for norm, p in NORMS.items()},
 }
-LAYOUT = {
-    group: {title: ["Multiline", [pattern]] for title, pattern in charts.items()} for group, charts in _CHARTS.items()
-}
-"""For `SummaryWriter.add_custom_scalars`. However many layers there are, their norms take three charts."""
-
-_HEADLINES = ("l2", "darc1", "lcnn", "jacobian", "margin", "stable_rank", "log10_product_l2")
-_MOST_NAMES = 24  # with more layers than this, the figure numbers them
+_MOST_NAMES = 24  # more layers than this share a chart, and the figure numbers them
 
 
-def tensorboard_loggers(trainer: Trainer) -> list[Any]:
-    """The loggers, of either Lightning package, that write event files from this process."""
-    loggers = trainer.loggers if trainer.is_global_zero else []
-    return [logger for logger in loggers if hasattr(type(getattr(logger, "experiment", None)), "add_custom_scalars")]
+def layout(tags: Iterable[str], by: str, prefix: str = "") -> Layout:
+    """The argument of `SummaryWriter.add_custom_scalars`: the charts for which some of these tags have data.
+
+    Args:
+        tags: The run's series.
+        by: What their horizontal axis counts, `"epoch"` or `"step"`, for the headings.
+        prefix: What stands before each tag in the event file.
+
+    Example:
+        >>> {group: list(charts) for group, charts in layout(["val/loss", "lr"], by="epoch").items()}
+        {'Training, by epoch': ['Loss']}
+    """
+    tags = list(tags)
+    groups = {"Training": SCORES, "Norm and bound": _bound_charts(tags), **_CHARTS}
+    result: Layout = {}
+    for group, charts in groups.items():
+        for title, pattern in charts.items():
+            if any(re.match(pattern, tag) for tag in tags):
+                result.setdefault(f"{group}, by {by}", {})[title] = ["Multiline", [re.escape(prefix) + pattern]]
+    return result
 
 
-def constraint_bounds(trainer: Trainer) -> dict[str, dict[str, float]]:
-    """For each norm, the bounds that the Trainer's constraints put on layers."""
-    bounds: dict[str, dict[str, float]] = {norm: {} for norm in NORMS}
-    for constraint in _constraints(trainer):
-        bounds[order_name(constraint.p)] |= constraint.bounds
-    return bounds
+def is_charted(tag: str) -> bool:
+    """Whether some chart would draw this series."""
+    return tag.startswith("bound_") or any(re.match(each, tag) for group in _CHARTS.values() for each in group.values())
+
+
+def _bound_charts(tags: list[str]) -> dict[str, str]:
+    charts = {}
+    for norm, p in NORMS.items():
+        both = f"(operator_norm|bound)_{norm}/"
+        layers = [tag.partition("/")[2] for tag in tags if tag.startswith(f"bound_{norm}/")]
+        if len(layers) > _MOST_NAMES:
+            charts[f"All layers, {order_label(p)}"] = both
+        else:
+            charts |= {f"{layer}, {order_label(p)}": f"{both}{re.escape(layer)}$" for layer in layers}
+    return charts
 
 
 def norms_figure(norms: Mapping[str, Mapping[str, float]], bounds: Mapping[str, Mapping[str, float]]) -> "Figure":
@@ -71,7 +93,7 @@ def norms_figure(norms: Mapping[str, Mapping[str, float]], bounds: Mapping[str, 
             axes.hlines(*zip(*marks, strict=True), color="tab:red", label="bound")
             axes.margins(y=0.35)
             axes.legend(frameon=False, ncols=2, loc="upper right", borderaxespad=0)
-        axes.set_ylabel(f"{norm} norm")
+        axes.set_ylabel(f"{order_label(NORMS[norm])} norm")
         axes.spines[["top", "right"]].set_visible(False)
     if len(values) <= _MOST_NAMES:
         axes.set_xticks(positions, values, rotation=90, fontsize="small", parse_math=False)
@@ -80,26 +102,13 @@ def norms_figure(norms: Mapping[str, Mapping[str, float]], bounds: Mapping[str, 
     return figure
 
 
-def declare_hparams(writer: Any, trainer: Any, pl_module: LightningModule, prefix: str) -> None:
-    """Give the HParams tab the run's settings, and name the series whose last values it shows beside them.
+def write_hparams(writer: Any, settings: Mapping[str, Any], tags: Iterable[str]) -> None:
+    """Give the HParams tab a run's settings, and name the series whose last values it shows beside them.
 
-    `log_hyperparams` would also write a made-up first point into each of those series.
+    TensorBoard keeps a run's first such declaration. `add_hparams` would also write a point into each of the series.
     """
     from torch.utils.tensorboard.summary import hparams
 
-    constraints = _constraints(trainer)
-    settings: dict[str, Any] = {
-        "constraint": ", ".join(f"{order_name(each.p)} {type(each).__name__}" for each in constraints) or "none",
-        "bound": ", ".join(_strength(each.settings) for each in constraints) or "none",
-    }
-    for name in ("l2_weight", "darc1_weight", "lcnn_weight", "jacobian_weight"):
-        if hasattr(pl_module, name):
-            settings[name] = getattr(pl_module, name)
-    for owner in (trainer.datamodule, pl_module):
-        if owner is not None and owner._log_hyperparams:
-            settings |= owner.hparams_initial
-    monitored = [callback.monitor for callback in trainer.callbacks if getattr(callback, "monitor", None)]
-    tags = [*monitored, "val/accuracy", "val/loss", *(prefix + name for name in _HEADLINES), "hp_metric"]
     for summary in hparams(_flattened(settings), dict.fromkeys(tags)):
         writer.file_writer.add_summary(summary)
 
@@ -112,11 +121,3 @@ def _flattened(settings: Mapping[Any, Any]) -> dict[str, Any]:
         else:
             flat[str(name)] = value if type(value) in (int, float) else str(value)
     return flat
-
-
-def _strength(settings: Any) -> str:
-    return str(settings.bound if isinstance(settings, ProjectionSettings) else settings.scale)
-
-
-def _constraints(trainer: Any) -> list[Any]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, ConstraintCallback)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lipreg.functional._tensors import per_sample
-from lipreg.functional.weights import WeightNorms
+from lipreg.functional.weights import WeightNorms, euclidean_norm
 from lipreg.norms import Order, order_name
 
 
@@ -85,7 +85,7 @@ def log10_spectral_frobenius(norms: WeightNorms, gamma: Tensor | float) -> Tenso
 
 def log10_normalized(norms: WeightNorms, gamma: Tensor | float) -> Tensor:
     """Eq. 19, which is row 5 for spectrally normalized layers: `sum_i h_i ||A_i||_F^2 / gamma^2`."""
-    return _over_margin((norms.width * norms.frobenius.square()).sum().log10(), gamma)
+    return _over_margin(2 * euclidean_norm(norms.width.sqrt() * norms.frobenius).log10(), gamma)
 
 
 def _over_l2(values: Tensor, norms: WeightNorms) -> Tensor:

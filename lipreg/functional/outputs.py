@@ -1,47 +1,76 @@
 """The measures that need data, taken over several batches."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from lipreg.feeding import Call, Example, NoJacobianError, output_of
+from lipreg.functional._plain_forward import forward_with_term
 from lipreg.functional._tensors import per_sample
-from lipreg.functional.jacobian import jacobian_forward
+from lipreg.functional.jacobian import jacobian_penalty
 from lipreg.functional.measures import margin, margins, positive_margin
-from lipreg.functional.penalties import darc1_penalty, lcnn_penalty
-
-Pair = tuple[Tensor, Tensor | None]
+from lipreg.functional.weights import euclidean_norm
+from lipreg.norms import widened
 
 _PROJECTIONS = 10
+_SHIFT = 2.0**64  # brings a square that float32 cannot hold into its range
 
 
-def output_measures(model: nn.Module, batches: Iterable[Pair]) -> dict[str, Tensor]:
+def output_measures(model: nn.Module, examples: Iterable[Example]) -> dict[str, Tensor]:
     """`darc1`, `lcnn`, `jacobian`, `margin` and `positive_margin` of all the samples together, where they apply."""
     generator = torch.Generator().manual_seed(0)
     sums: dict[str, Tensor] = {}
     signed: list[Tensor | None] = []
     count = 0
-    for x, y in batches:
-        if x.is_floating_point():
-            outputs, jacobian = jacobian_forward(model, x, _PROJECTIONS, generator=generator)
-            means = {"lcnn": lcnn_penalty(outputs), "jacobian": jacobian}
-        else:
-            outputs = model(x)
-            means = {"lcnn": lcnn_penalty(outputs)}
-        means["darc1"] = per_sample(outputs).abs().mean(0, keepdim=True)  # the maximum comes last
-        sums = {name: sums.get(name, 0) + len(outputs) * mean for name, mean in means.items()}
-        signed.append(margins(outputs, y) if y is not None and _are_labels(y, outputs) else None)
-        count += len(outputs)
-    measures = {name: total / count for name, total in sums.items()}
-    measures["darc1"] = darc1_penalty(measures["darc1"])
+    for call, targets in examples:
+        outputs, jacobian = _run(model, call, generator)
+        rows = per_sample(outputs)
+        terms = {"darc1": rows.abs().sum(0).view(outputs.shape[1:]), "lcnn": widened(euclidean_norm(rows)).square()}
+        if jacobian is not None:
+            terms["jacobian"] = len(rows) * jacobian
+        sums = {name: _padded_sum(sums[name], term) if sums else term for name, term in terms.items()}
+        signed.append(margins(outputs, targets) if targets is not None and _are_labels(targets, outputs) else None)
+        count += len(rows)
+    measures = {name: total.max() / count for name, total in sums.items()}
     if len(labelled := [values for values in signed if values is not None]) == len(signed):
         values = torch.cat(labelled)
         measures |= {"margin": margin(values), "positive_margin": positive_margin(values)}
     return measures
 
 
+def _run(model: nn.Module, call: Call, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
+    """The outputs, and their Jacobian term if the input has one."""
+    try:
+        result, jacobian = forward_with_term(model, call, partial(_jacobian_term, generator=generator))
+    except NoJacobianError:
+        result, jacobian = call.with_input(call.input.clone()).run(model), None
+    return output_of(result).detach(), jacobian
+
+
+def _jacobian_term(outputs: Tensor, inputs: list[Tensor], generator: torch.Generator) -> Tensor:
+    """In float64. If the squares of the gradients leave float32's range, it is taken again on scaled outputs."""
+    term = widened(jacobian_penalty(outputs, inputs, _PROJECTIONS, generator=generator))
+    if not (term < 1 / _SHIFT or term.isinf()):
+        return term
+    factor = _SHIFT if term < 1 else 1 / _SHIFT
+    with torch.enable_grad():
+        scaled = outputs * factor
+    again = widened(jacobian_penalty(scaled, inputs, _PROJECTIONS, generator=generator)) / factor**2
+    return again if again.isfinite() else term
+
+
+def _padded_sum(a: Tensor, b: Tensor) -> Tensor:
+    """Batches of sequences differ in length. An output that a sample lacks counts as 0."""
+    total = a.new_zeros([max(lengths) for lengths in zip(a.shape, b.shape, strict=True)])
+    for term in (a, b):
+        total[tuple(map(slice, term.shape))] += term
+    return total
+
+
 def _are_labels(targets: Tensor, outputs: Tensor) -> bool:
     """Whether each sample has one class index, or a 0 or 1 for a single logit."""
-    if outputs.ndim > 2 or targets.numel() != len(outputs):
+    if outputs.ndim > 2 or outputs.is_complex() or targets.is_complex() or targets.numel() != len(outputs):
         return False
     return bool(((targets == targets.long()) & (targets >= 0) & (targets < max(2, outputs[0].numel()))).all())

@@ -1,20 +1,20 @@
 """Every complexity measure in one call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from lipreg.feeding import read_batch
 from lipreg.functional import measures
-from lipreg.functional.outputs import Pair, output_measures
-from lipreg.functional.penalties import l2_penalty
-from lipreg.functional.weights import measure_layers, select_layers
-from lipreg.layers import Selectors, evaluating
-from lipreg.norms import Gain, Order
-
-NORMS: dict[str, Order] = {"l1": 1, "l2": 2, "linf": "inf"}
+from lipreg.functional.outputs import output_measures
+from lipreg.functional.penalties import penalized_weights
+from lipreg.functional.weights import euclidean_norm, measure_layers, select_layers
+from lipreg.internals.torch import own_buffers
+from lipreg.layers import Selectors, evaluating, gathered
+from lipreg.norms import NORMS, Gain, widened
 
 _OVER_MARGIN = (
     measures.log10_l1_inf,
@@ -39,18 +39,25 @@ class Complexity(NamedTuple):
 
 @torch.no_grad()
 def complexity(
-    model: nn.Module, batches: Sequence[Pair] = (), *, module: nn.Module | None = None, layers: Selectors | None = None
+    model: nn.Module,
+    batches: Iterable[Any] = (),
+    *,
+    module: nn.Module | None = None,
+    layers: Selectors | None = None,
+    input_name: str | None = None,
 ) -> Complexity:
     """Take all measures that the data allows, in eval mode and on the model's device. The model is left as it was.
 
     The Jacobian term is exact for up to ten outputs, and beyond that estimated from ten fixed directions per sample.
-    Integer inputs have none. The margins, and the measures that divide by one, need class labels.
+    For tokens it is taken at their embeddings. The margins, and the measures that divide by one, need class labels.
 
     Args:
-        model: Any module. To be measured on data, it must return one tensor.
-        batches: Pairs of inputs and targets, which may be None. Without them only the weights are measured.
+        model: Any module. To be measured on data, it must return one tensor, or a result with `logits`.
+        batches: Each is `(input, targets)`, the model's several inputs and then the targets, or a dict of its
+            arguments and `labels`. The targets may be missing. Without batches only the weights are measured.
         module: The submodule to feed and to measure. Its layers keep the names that they have in `model`.
         layers: The layers whose weights count. By default all.
+        input_name: The argument of `forward` for which the Jacobian is taken, where several could be meant.
 
     Example:
         >>> totals, norms = complexity(nn.Sequential(nn.Linear(4, 3)), [(torch.ones(2, 4), torch.tensor([0, 2]))])
@@ -59,27 +66,29 @@ def complexity(
     """
     part = model if module is None else module
     selected = select_layers(model, part, layers)
+    examples = [read_batch(part, batch, input_name) for batch in batches]
     with evaluating(part), _buffers_kept(part):
-        totals = output_measures(part, batches) if batches else {}
-        norms = measure_layers(part, selected, batches[0][0][:2].clone() if batches else None)
-        weights = (layer.weight for layer in selected if not isinstance(layer.operator, Gain))
-        totals["l2"] = l2_penalty(weights if layers else part)
+        totals = output_measures(part, examples) if examples else {}
+        call = examples[0][0].rows(slice(2)).map(Tensor.clone) if examples else None  # gives the input sizes
+        norms = measure_layers(part, selected, call and (call.args or call.kwargs))
+        chosen = (layer.weight for layer in selected if not isinstance(layer.operator, Gain))
+        weights = chosen if layers else map(gathered, penalized_weights(part))
+        totals["l2"] = sum((widened(euclidean_norm(weight)).square().cpu() for weight in weights), torch.zeros(()))
     totals["stable_rank"] = measures.stable_rank(norms)
     totals |= {f"log10_product_{norm}": measures.log10_product(norms, p) for norm, p in NORMS.items()}
     if (gamma := totals.get("positive_margin")) is not None:
         totals |= {measure.__name__: measure(norms, gamma) for measure in _OVER_MARGIN}
 
-    tensors = [*totals.values(), *(getattr(norms, norm) for norm in NORMS)]
-    values = iter(torch.cat([tensor.to(norms.l2).view(-1) for tensor in tensors]).tolist())  # one transfer for all
-    numbers = {name: next(values) for name in totals}
+    numbers = {name: total.item() for name, total in totals.items()}
     numbers["log10_vc"] = measures.log10_vc(sum(parameter.numel() for parameter in part.parameters()))
-    return Complexity(numbers, {norm: {name: next(values) for name in norms.names} for norm in NORMS})
+    by_layer = {norm: dict(zip(norms.names, getattr(norms, norm).tolist(), strict=True)) for norm in NORMS}
+    return Complexity(numbers, by_layer)
 
 
 @contextmanager
 def _buffers_kept(model: nn.Module) -> Iterator[None]:
     """Let the model work on copies of its buffers: some, such as a quantizer's, change in eval mode too."""
-    originals = [(module._buffers, dict(module._buffers)) for module in model.modules() if module._buffers]
+    originals = [(buffers, dict(buffers)) for buffers in map(own_buffers, model.modules()) if buffers]
     with torch.inference_mode(False):
         for buffers, original in originals:
             buffers.update({name: buffer.clone() for name, buffer in original.items() if buffer is not None})

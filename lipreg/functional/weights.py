@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from lipreg.functional.penalties import l2_penalty
+from lipreg.functional._tensors import precise, sum_of_squares
 from lipreg.layers import Layer, Selectors, evaluating, find_layers, sized_operators
 from lipreg.norms import Convolution, Dense, Estimate, Gain, Operator, VectorOperator, refine
 
@@ -91,11 +91,18 @@ def measure_layers(model: nn.Module, layers: Sequence[Layer], example_input: Any
     return WeightNorms([layer.name for layer in layers], *table.unbind(1))
 
 
+def euclidean_norm(tensor: Tensor) -> Tensor:
+    """The l2 norm of all entries, in float32 or better, also where their squares would overflow or vanish."""
+    values = precise(tensor)
+    scale = vector_norm(values, inf)
+    return torch.where((scale > 0) & (scale < inf), scale * sum_of_squares(values / scale).sqrt(), scale)
+
+
 def _row(operator: Operator, weight: Tensor, l2: Tensor) -> Tensor:
     units = operator.line_norms(weight, inf)
-    frobenius = l2_penalty(units if isinstance(operator, Gain) else weight).sqrt()
+    frobenius = euclidean_norm(units if isinstance(operator, Gain) else weight)
     l1, width = operator.line_norms(weight, 1).max(), units.new_full((), units.numel())
-    return torch.stack([l1, l2.to(units), units.max(), vector_norm(units), frobenius, width])
+    return torch.stack([l1, l2.to(units), units.max(), euclidean_norm(units), frobenius, width])
 
 
 def _l2_norms(layers: list[tuple[Operator, Tensor]]) -> list[Tensor]:

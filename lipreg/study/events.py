@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from lipreg.callbacks.dashboard import LAYOUT
+from lipreg.callbacks.dashboard import layout
 from lipreg.study.folder import Record
 from lipreg.study.plan import SPLITS, Trial, digest
 from lipreg.study.tables import snapshot
@@ -35,7 +35,7 @@ def write_events(path: Path, trials: Iterable[Trial], record: Record) -> None:
             f"result/{key}": value for key, value in sorted(measured["metrics"].items()) if key.startswith(SPLITS)
         }
         with SummaryWriter(str(folder)) as writer:
-            writer.add_custom_scalars(LAYOUT)
+            writer.add_custom_scalars(layout(record["history"], by="epoch"))
             for summary in hparams(settings, scores):
                 writer.file_writer.add_summary(summary)
             for tag, value in scores.items():

@@ -1,7 +1,5 @@
 import copy
 import random
-import re
-from collections import defaultdict
 
 import lightning as L
 import numpy as np
@@ -9,96 +7,15 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
+from monitoring import Model, OtherPackage, X, Y, expected, fit, loader, trainer
 from ranks import gathered, on_two_ranks
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
-from tensorboard.plugins.hparams import metadata
 from torch import nn
-from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
-from lipreg import ComplexityMonitor, LipschitzProjection, SpectralNormalization
-from lipreg.callbacks import dashboard
+from lipreg import ComplexityMonitor, LipschitzProjection
 from lipreg.functional import complexity
-
-X = torch.randn(24, 2, 4, generator=torch.Generator().manual_seed(1))
-Y = X[:, 0, :3].argmax(1)
-
-
-class Steps:
-    """Has no `forward`, as many a user's module."""
-
-    def __init__(self, *middle, lr=0.1):
-        super().__init__()
-        self.save_hyperparameters({"lr": lr, "schedule": {"milestones": [1, 2]}})
-        torch.manual_seed(0)
-        self.net = nn.Sequential(nn.Conv1d(2, 3, 2), *middle, nn.Tanh(), nn.Flatten(), nn.Linear(9, 3))
-
-    def training_step(self, batch, batch_idx):
-        loss = F.cross_entropy(self.net(batch[0]), batch[1])
-        self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
-        return loss
-
-    def validation_step(self, batch, batch_idx):
-        self.log("val/loss", F.cross_entropy(self.net(batch[0]), batch[1]), sync_dist=True)
-
-    test_step = validation_step
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), self.hparams.lr)
-
-
-class Model(Steps, L.LightningModule):
-    pass
-
-
-class OtherPackage(Steps, pytorch_lightning.LightningModule):
-    pass
-
-
-class Recorder(Logger):
-    name, version = "recorder", 0
-
-    def __init__(self):
-        self.series = defaultdict(list)
-
-    def log_metrics(self, metrics, step):
-        for tag, value in metrics.items():
-            self.series[tag].append((step, value))
-
-    def log_hyperparams(self, params):
-        pass
-
-    def steps(self, tag):
-        return [step for step, _ in self.series[tag]]
-
-    def last(self):
-        return {tag: points[-1][1] for tag, points in self.series.items() if tag.startswith(("compl", "operator"))}
-
-
-def loader(batch_size=8, **options):
-    return DataLoader(TensorDataset(X, Y), batch_size, **options)
-
-
-def trainer(*callbacks, package=L, **options):
-    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-    defaults = {"accelerator": "cpu", "max_epochs": 2, "logger": Recorder(), "callbacks": list(callbacks)}
-    return package.Trainer(**defaults | quiet | options)
-
-
-def fit(model, monitor=None, data=None, validation=None, **options):
-    runner = trainer(monitor or ComplexityMonitor(), **options)
-    runner.fit(model, loader() if data is None else data, validation)
-    return runner.logger
-
-
-def expected(model, rows=slice(None), **options):
-    totals, norms = complexity(model, [(X[rows], Y[rows])] if rows else [], module=model.net, **options)
-    tags = {f"complexity/{name}": value for name, value in totals.items()}
-    tags |= {f"operator_norm_{norm}/{name}": value for norm in norms for name, value in norms[norm].items()}
-    return pytest.approx(tags, rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.parametrize("validation", [None, loader()], ids=["no validation", "validation"])
@@ -110,13 +27,15 @@ def test_it_logs_once_an_epoch_beside_the_models_own_values(kind, package, valid
     assert all(logger.steps(tag) == logger.steps("loss") == [1, 3] for tag in logger.last())
 
 
-@pytest.mark.parametrize("stage", ["validate", "test"])
-def test_a_standalone_evaluation_returns_the_totals(stage):
+@pytest.mark.parametrize(("stage", "prefix"), [("validate", "val/"), ("test", "test/")])
+def test_a_standalone_evaluation_returns_the_totals_under_its_own_tags(stage, prefix):
     model, runner = Model(), trainer(ComplexityMonitor())
     (results,) = getattr(runner, stage)(model, loader(), verbose=False)
-    assert runner.logger.last() == expected(model)
-    assert results["complexity/jacobian"] == pytest.approx(runner.logger.last()["complexity/jacobian"])
-    assert all(len(runner.logger.steps(tag)) == 1 for tag in runner.logger.last())
+    values = runner.logger.last(prefix)
+    assert values == expected(model)
+    assert results[f"{prefix}complexity/jacobian"] == pytest.approx(values["complexity/jacobian"])
+    assert all(len(runner.logger.steps(prefix + tag)) == 1 for tag in values)
+    assert not runner.logger.last()
 
 
 def test_training_is_bit_identical():
@@ -200,31 +119,37 @@ def test_other_precisions(precision):
     assert values == pytest.approx(reference, rel=0.03, abs=0.05)
 
 
-class Keyed(Model):
-    def training_step(self, batch, batch_idx):
-        return super().training_step((batch["image"], batch["label"]), batch_idx)
+@pytest.mark.parametrize(
+    ("side", "steps", "samples", "used"),
+    [(8, 2, None, 256), (512, 2, None, 4), (1024, 2, None, 2), (512, 100, None, 16), (512, 2, 9, 9)],
+)
+def test_large_inputs_get_a_sample_that_is_small_beside_the_epoch(side, steps, samples, used):
+    class Images(TensorDataset):
+        def __len__(self):
+            return 10_000
+
+        def __getitem__(self, index):
+            return torch.ones(()).expand(side, side), 0
+
+    class Corner(nn.Module):
+        def forward(self, x):
+            seen.append(0 if self.training else len(x))
+            return x[:, 0, :3]
+
+    model, seen = Model(), []
+    model.net = nn.Sequential(Corner(), nn.Linear(3, 2))
+    fit(model, ComplexityMonitor(samples=samples), DataLoader(Images(), 8), max_steps=steps)
+    assert sum(seen) == used
 
 
-KEYED = DataLoader([{"image": x, "label": y} for x, y in zip(X, Y, strict=True)], 8)
-
-
-def test_a_model_that_it_cannot_feed_gets_the_weight_measures_and_advice():
-    with pytest.warns(UserWarning, match="only the weight measures.*dict.*unpack="):
-        logger = fit(model := Keyed(), data=KEYED)
-    assert logger.last() == expected(model, rows=None)
-    logger = fit(model, ComplexityMonitor(unpack=lambda batch: (batch["image"], batch["label"])), KEYED)
-    assert logger.last() == expected(model)
-    with pytest.raises(KeyError, match="pixels"):
-        fit(model, ComplexityMonitor(unpack=lambda batch: batch["pixels"]), KEYED)
-
-
-def test_integer_inputs_get_all_but_the_jacobian():
-    model = Model()
-    model.net = nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3))
-    with pytest.warns(UserWarning, match="integer inputs have no Jacobian"):
-        values = fit(model, data=DataLoader(TensorDataset(Y, Y), 8)).last()
-    assert "complexity/margin" in values
-    assert "complexity/jacobian" not in values
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_callbacks_see_values_beyond_the_range_of_float32(scale):
+    model, runner = Model(lr=0.0), trainer(ComplexityMonitor(layers="Linear"), max_epochs=1)
+    reference = (model.net[-1].weight.data.mul_(scale).double() ** 2).sum().item()
+    runner.fit(model, loader())
+    assert runner.callback_metrics["complexity/l2"].item() == pytest.approx(reference, rel=1e-5, abs=0)
+    (results,) = runner.test(model, loader(), verbose=False)
+    assert results["test/complexity/l2"] == pytest.approx(reference, rel=1e-5, abs=0)
 
 
 def test_layers_and_modules_can_be_chosen():
@@ -246,6 +171,8 @@ def test_layers_and_modules_can_be_chosen():
         ({"module": nn.Linear(1, 1)}, "a submodule's name"),
         ({"layers": "LSTM"}, "matches no layer"),
         ({"unpack": "image"}, "a function of a batch"),
+        ({"input_name": 0}, "name of an argument"),
+        ({"samples": True}, "whole number"),
         ({"samples": -1}, "0 or more"),
         ({"every_n_epochs": 0}, "1 or more"),
     ],
@@ -293,42 +220,3 @@ def test_two_ranks_log_what_one_process_would(sharded):
 def test_a_csv_logger_gets_the_values():
     logger = fit(Model(), logger=CSVLogger("."))
     assert "complexity/jacobian" in np.loadtxt(f"{logger.log_dir}/metrics.csv", str, delimiter=",")[0]
-
-
-@pytest.mark.parametrize("default_hp_metric", [True, False])
-def test_the_event_file_holds_the_dashboard(default_hp_metric):
-    logger = TensorBoardLogger(".", default_hp_metric=default_hp_metric)
-    constraints = LipschitzProjection(1.5, "inf", layers="Linear"), SpectralNormalization(layers="Conv1d")
-    runner = trainer(ComplexityMonitor(), *constraints, logger=logger)
-    runner.fit(model := Model(), loader(), loader())
-    events = EventAccumulator(logger.log_dir).Reload()
-
-    tags = [tag for tag in events.Tags()["scalars"] if tag.startswith(("compl", "operator"))]
-    assert {tag: events.Scalars(tag)[-1].value for tag in tags} == expected(model)
-    assert [event.step for event in events.Scalars("complexity/l2")] == [2, 5]
-    assert events.Images("complexity/norm_by_layer")[0].width > 500
-    assert dashboard.constraint_bounds(runner) == {"l1": {}, "l2": {"net.0": 1.0}, "linf": {"net.3": 1.5}}
-
-    (layout,) = events.Tensors("custom_scalars__config__")
-    categories = Layout.FromString(layout.tensor_proto.string_val[0]).category
-    patterns = [pattern for category in categories for chart in category.chart for pattern in chart.multiline.tag]
-    assert all(sum(bool(re.match(pattern, tag)) for pattern in patterns) == 1 for tag in tags)
-
-    hparams = events.PluginTagToContent("hparams")
-    experiment = metadata.parse_experiment_plugin_data(hparams[metadata.EXPERIMENT_TAG])
-    assert {"complexity/l2", "val/loss"} <= {metric.name.tag for metric in experiment.metric_infos}
-    settings = metadata.parse_session_start_info_plugin_data(hparams[metadata.SESSION_START_INFO_TAG]).hparams
-    assert (settings["lr"].number_value, settings["bound"].string_value) == (0.1, "1.5, 1.0")
-    assert settings["schedule/milestones"].string_value == "[1, 2]"
-
-
-@pytest.mark.parametrize("layers", [2, 100])
-def test_the_figure_shows_norms_and_bounds(layers):
-    norms = {f"$\\layer{index}$": 1.0 + index for index in range(layers)}
-    figure = dashboard.norms_figure({"l1": norms, "l2": norms}, {"l2": {"$\\layer1$": 3.0}})
-    figure.savefig("figure.png")
-    free, bounded = figure.axes
-    assert [bar.get_height() for bar in bounded.patches] == list(norms.values())
-    assert bounded.collections[0].get_segments()[0].tolist() == [[0.5, 3.0], [1.5, 3.0]]
-    assert not free.collections
-    assert len(bounded.get_xticklabels()) < 20
