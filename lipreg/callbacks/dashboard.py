@@ -41,7 +41,7 @@ def layout(tags: Iterable[str], by: str, prefix: str = "") -> Layout:
     Args:
         tags: The run's series.
         by: What their horizontal axis counts, `"epoch"` or `"step"`, for the headings.
-        prefix: What stands before each tag in the event file.
+        prefix: A pattern for what stands before each tag in the event file.
 
     Example:
         >>> {group: list(charts) for group, charts in layout(["val/loss", "lr"], by="epoch").items()}
@@ -53,7 +53,7 @@ def layout(tags: Iterable[str], by: str, prefix: str = "") -> Layout:
     for group, charts in groups.items():
         for title, pattern in charts.items():
             if any(re.match(pattern, tag) for tag in tags):
-                result.setdefault(f"{group}, by {by}", {})[title] = ["Multiline", [re.escape(prefix) + pattern]]
+                result.setdefault(f"{group}, by {by}", {})[title] = ["Multiline", [prefix + pattern]]
     return result
 
 

@@ -1,0 +1,119 @@
+"""`ComplexityMonitor` in Hugging Face's Trainer."""
+
+import inspect
+import math
+import traceback
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from lightning.pytorch.utilities import move_data_to_device
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers.integrations import TensorBoardCallback
+
+from lipreg.callbacks import dashboard
+from lipreg.callbacks.constraint import ConstraintCallback
+from lipreg.callbacks.measuring import Measurer
+from lipreg.callbacks.monitor import ComplexityMonitor
+from lipreg.callbacks.sample import Source
+
+
+class MonitorCallback(TrainerCallback):
+    """Adds the monitor's values to ``state.log_history``, and gives them to everything that ``report_to`` names.
+
+    In training it measures after each epoch and each evaluation, on one fixed sample of the training data. A call of
+    ``evaluate`` measures on a sample of its own data, and returns the totals too, as ``eval_complexity/<measure>``.
+    """
+
+    def __init__(self, monitor: ComplexityMonitor) -> None:
+        self.callback = monitor
+        self._measurer: Measurer | None = None  # during training
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._measurer = self._new_measurer(kwargs["model"], stage="")
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        assert self._measurer is not None
+        self._measurer.begin_step(batch=None)  # callbacks are not shown the batch
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        assert self._measurer is not None
+        self._measurer.end_step()
+
+    on_substep_end = on_step_end
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The last measurement is here: by ``on_train_end`` the reporters have closed, and other weights may be in."""
+        measurer = self._measurer
+        assert measurer is not None
+        if measurer.is_due(math.ceil(state.epoch)) or (control.should_training_stop and measurer.stale):
+            loader = kwargs["train_dataloader"]
+            batches = state.max_steps * args.gradient_accumulation_steps / max(1, state.num_train_epochs)
+            _log(measurer, _source(args, loader, args.train_batch_size, batches), kwargs)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
+        if running_trainer().is_in_train:
+            self.on_epoch_end(args, state, control, **kwargs)
+            return
+        measurer, loader = self._new_measurer(kwargs["model"], stage="eval_"), kwargs["eval_dataloader"]
+        _log(measurer, _source(args, loader, args.eval_batch_size, batches=0), kwargs)
+        metrics |= measurer.totals
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        measurer, self._measurer = self._measurer, None
+        trainer = running_trainer()
+        for board in _callbacks(trainer, TensorBoardCallback) if state.is_world_process_zero else ():
+            if measurer and measurer.totals:
+                _write_dashboard(board.logging_dir, trainer, measurer)
+
+    def _new_measurer(self, model: Any, stage: str) -> Measurer:
+        alone = len(_callbacks(running_trainer(), MonitorCallback)) == 1
+        return Measurer(self.callback.settings, model, stage, alone)
+
+
+def running_trainer() -> Any:
+    """The Trainer from within which a callback is being called. It passes its callbacks no reference to itself."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            return trainer
+    raise RuntimeError("This callback works only within a transformers.Trainer.")
+
+
+def _callbacks(trainer: Any, kind: type) -> list[Any]:
+    return [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, kind)]
+
+
+def _constraints(trainer: Any) -> list[ConstraintCallback]:
+    adapted = (getattr(callback, "callback", None) for callback in trainer.callback_handler.callbacks)
+    return [callback for callback in adapted if isinstance(callback, ConstraintCallback)]
+
+
+def _source(args: Any, loader: Any, batch_size: int, batches: float) -> Source:
+    """The Trainer's precision is part of the model's ``forward`` already."""
+    return Source(loader, batch_size, batches, args.device, partial(move_data_to_device, device=args.device))
+
+
+def _log(measurer: Measurer, source: Source, kwargs: Mapping[str, Any]) -> None:
+    """`Trainer.log` would print every layer's norms, and cancel the Trainer's own entry for this step."""
+    trainer = running_trainer()
+    state = trainer.state
+    measurer.measure(source)
+    logs = measurer.totals | measurer.norm_tags() | measurer.bound_tags(_constraints(trainer))
+    if state.epoch is not None:
+        logs["epoch"] = state.epoch
+    state.log_history.append(logs | {"step": state.global_step})
+    for callback in trainer.callback_handler.callbacks:
+        if not isinstance(callback, PrinterCallback | ProgressCallback):
+            callback.on_log(trainer.args, state, trainer.control, logs=dict(logs), **kwargs)
+
+
+def _write_dashboard(folder: str, trainer: Any, measurer: Measurer) -> None:
+    """The Trainer's own writer puts ``train/`` before each tag, and turns ``eval_`` into ``eval/``."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    tags = dict.fromkeys(tag for entry in trainer.state.log_history for tag in entry)
+    layout = dashboard.layout(tags, "step", prefix="(train/|(?=eval/))")
+    figure = dashboard.norms_figure(measurer.norms, measurer.bounds(_constraints(trainer)))
+    with SummaryWriter(folder) as writer:
+        writer.add_custom_scalars(layout)
+        writer.add_figure(f"train/{measurer.prefix}norm_by_layer", figure, trainer.state.global_step, close=False)
