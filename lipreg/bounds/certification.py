@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,53 +9,16 @@ from torch import Tensor, nn
 from lipreg.bounds.inspection import inspecting, prepared
 from lipreg.bounds.margins import Margins
 from lipreg.bounds.network import Network
+from lipreg.bounds.radii import Radii
 from lipreg.bounds.trace import Trace, as_one_vector
 from lipreg.feeding import Call
 from lipreg.norms import Order, as_order
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
+class Certificate(Radii):
+    """For each sample, a radius within which no perturbation makes the prediction wrong."""
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Certificate:
-    """The certified radius of each sample of a data set.
-
-    Attributes:
-        p: The norm in which the radii are measured.
-        radii: In the loader's order and the units of the model's input; 0 where the prediction is wrong.
-    """
-
-    p: float
-    radii: Tensor
-
-    def accuracy(self, eps: float) -> float:
-        """The share of samples that stay correct under every perturbation of norm at most `eps`."""
-        if not eps >= 0:
-            raise ValueError(f"eps must be at least 0, got {eps}.")
-        return (self.radii > eps).double().mean().item()
-
-    def plot(self, ax: "Axes | None" = None, label: str | None = None) -> "Axes":
-        """Draw certified accuracy against radius. Pass the returned axes to another certificate to compare the two."""
-        from matplotlib import pyplot, ticker
-
-        ax = ax or pyplot.subplots(layout="constrained")[1]
-        corners = [0.0, *self.radii[(self.radii > 0) & self.radii.isfinite()].sort().values.tolist()]
-        accuracies = self.accuracy(0) - torch.arange(len(corners), dtype=torch.float64) / len(self.radii)
-        ax.step(corners, accuracies.tolist(), where="post", label=label)
-        norm = r"\infty" if self.p == math.inf else f"{self.p:g}"
-        ax.set(xlabel=rf"$\ell_{norm}$ radius", ylabel="certified accuracy", ylim=(0, 1))
-        ax.margins(x=0)
-        ax.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-        if label:
-            ax.legend()
-        return ax
-
-    def __repr__(self) -> str:
-        return (
-            f"Certificate(p={self.p:g}, samples={len(self.radii)}, accuracy={self.accuracy(0):.1%}, "
-            f"median radius={self.radii.median():.4g})"
-        )
+    quantity = "certified accuracy"
 
 
 def certify(model: nn.Module, loader: Iterable[Sequence[Tensor]], p: Order) -> Certificate:

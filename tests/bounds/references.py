@@ -78,7 +78,7 @@ def ascend(model, x, p, steps=10):
     return best
 
 
-def attack(model, x, y, radii, p, steps=40):
+def flips(model, x, y, radii, p, steps=40):
     """Which samples projected gradient descent on the margin gets misclassified within their radius."""
     radii, delta = radii.to(x.dtype)[:, None], torch.zeros_like(x).flatten(1)
     flipped = torch.zeros(len(x), dtype=torch.bool)

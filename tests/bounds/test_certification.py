@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from bounds.references import DUAL, ORDERS, Lambda, attack, digits, mlp, trained, uppers
+from bounds.references import DUAL, ORDERS, Lambda, digits, flips, mlp, trained, uppers
 from matplotlib.figure import Figure
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -44,8 +44,8 @@ def test_an_attack_flips_nothing_inside_the_radius_but_does_outside(build):
     for p, upper in zip(ORDERS, uppers(model, x[:1]), strict=True):
         radii = certify(model, [(x, y)], p).radii
         assert (radii > 0).sum() > 70
-        assert torch.equal(attack(model, x, y, radii, p, steps=20), radii == 0)
-        assert attack(model, x, y, 200 * radii, p, steps=20).sum() > 90
+        assert torch.equal(flips(model, x, y, radii, p, steps=20), radii == 0)
+        assert flips(model, x, y, 200 * radii, p, steps=20).sum() > 90
         top = model(x).topk(2).values.double()
         whole_network = (top[:, 0] - top[:, 1]) / (2 ** (1 - 1 / p) * upper)
         assert ((radii > whole_network) | (radii == 0)).all()
@@ -61,7 +61,7 @@ def test_other_heads_lie_between_the_whole_network_bound_and_an_attack(build, p)
     radii, top = certify(model, [(x, y)], p).radii, model(x).topk(2).values.double()
     whole_network = (top[:, 0] - top[:, 1]) / (2 ** (1 - 1 / p) * uppers(model, x)[ORDERS.index(p)])
     assert (radii >= whole_network * (1 - 1e-9)).all()
-    assert not attack(model, x, y, 0.999 * radii, p).any()
+    assert not flips(model, x, y, 0.999 * radii, p).any()
 
 
 @pytest.mark.parametrize("tail", [nn.Softmax(1), nn.LogSoftmax(-1), Lambda(lambda z: z / 0.1)])
@@ -139,7 +139,7 @@ def test_plot_shows_the_accuracy_at_each_radius():
     figure.savefig("plot.png")
     assert line.get_xydata().tolist() == [[eps, certificate.accuracy(eps)] for eps in (0, 0.25, 0.5)]
     assert certificate.accuracy(0.3) == 0.5
-    with pytest.raises(ValueError, match="at least 0"):
+    with pytest.raises(ValueError, match="0 or more"):
         certificate.accuracy(-1)
 
 
