@@ -1,87 +1,123 @@
 """Give each column of a table one meaning: numbers or categories. What could be either is an error."""
 
+import re
+import unicodedata
+from itertools import compress
+
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_bool_dtype, is_datetime64_any_dtype, is_numeric_dtype, is_timedelta64_dtype
 
-from lipreg.data.numbers import NO_NUMBER, parse_numbers
+from lipreg.data.examples import Columns, Notation
+from lipreg.data.numbers import CURRENCY, DATE, days, parse_dates, parse_numbers
+from lipreg.data.targets import FEW_VALUES
 
-_ISO_DATE = r"[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}"
-_LOCAL_DATE = r"[0-9]{1,2}[./-][0-9]{1,2}[./-][0-9]{2,4}\b"
-_LARGEST = float(np.finfo(np.float32).max)
+NO_LABEL = ("?", "na", "n/a", "nan", "null", "<na>", "#n/a")
+_NO_NUMBER = (*NO_LABEL, "none", "nil", "n.a.", "missing", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}")
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\ufeff\0]")
+_MARKED = re.compile("[.,][0-9]").search
+# pandas.read_csv makes these texts missing, so they cannot be categories if its rows are to get a file's features.
+_NO_VALUE = r"#N/A( N/A)?|#NA|-?1\.#(IND|QNAN)|-?(NaN|nan)|<NA>|N/A|n/a|NA|NULL|null|None"
 
 
-def as_categories(column: pd.Series) -> pd.Series:
-    """Read each value as trimmed text, so that ``1``, ``1.0`` and ``" 1"`` in a DataFrame are one category."""
+def tidy(cell: object) -> str:
+    """Return a cell as text, with plain spaces and composed accents. ``1``, ``1.0`` and ``" 1"`` come out equal."""
+    text = str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+    return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", text)).split())
+
+
+def as_categories(column: pd.Series, *, literal: bool = False) -> pd.Series:
+    """Read each value as tidy text. Unless ``literal``, ``NA``, ``None`` and the like are missing."""
     try:
         codes, values = pd.factorize(column)
     except TypeError as error:
         raise ValueError(f"Column {column.name!r} holds lists or other nested values. Add it to drop.") from error
-    names = pd.Index([str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in values], dtype=str)
-    names = names.str.strip().str.normalize("NFC")
-    names = names.where(~names.str.lower().isin(("true", "false")), names.str.capitalize())
-    merged, categories = pd.factorize(names.where(names != ""), sort=True)
-    return pd.Series(
-        pd.Categorical.from_codes(np.append(merged, -1)[codes], categories), column.index, name=column.name
-    )
+    names = pd.Series(map(tidy, values.tolist()), dtype=str)
+    names = names.mask(names.str.lower().isin(("true", "false")), names.str.capitalize())
+    merged, categories = pd.factorize(names.mask(names.str.fullmatch("" if literal else f"|{_NO_VALUE}")), sort=True)
+    coded = pd.Categorical.from_codes(np.append(merged, -1)[codes], categories)
+    return pd.Series(coded, column.index, name=column.name)
 
 
-def as_known_categories(column: pd.Series, known: pd.Index) -> pd.Series:
-    """Read categories as ``known`` spells them: pandas turns a file's ``007`` and ``7.0`` into the number 7."""
-    column = as_categories(column)
-    numbers = pd.Series(pd.to_numeric(known, errors="coerce"), known).dropna().drop_duplicates(keep=False)
-    spelling = dict(zip(numbers, numbers.index, strict=True))
-    new = column.cat.categories.difference(known)
-    renamed = {name: spelling.get(value, name) for name, value in zip(new, pd.to_numeric(new, "coerce"), strict=True)}
-    return column.map(lambda name: renamed.get(name, name), na_action="ignore").astype("category")
+def as_known_categories(column: pd.Series, known: list[str]) -> pd.Series:
+    """Spell categories as ``known`` does, in case and as numbers: pandas reads a file's ``007`` and ``7.0`` as 7."""
+    typed, column = column.dtype.kind in "iuf", as_categories(column)
+    names = pd.Series([*known, *column.cat.categories], dtype=str)
+    keys = pd.to_numeric(names, errors="coerce").astype(float).astype(object).fillna(names.str.casefold())
+    spellings = names[: len(known)].groupby(keys[: len(known)], sort=False).agg(list).to_dict()
+    found = {name: spellings.get(key, []) for name, key in zip(names, keys, strict=True)}
+    lost = [name for name in found if typed and len(found[name]) > 1]
+    refuse(column, column.isin(lost), "is a number, which several categories spell. Read the column as text")
+    renamed = {name: found[name][0] if len(found[name]) == 1 else name for name in found}
+    return column.map(renamed, na_action="ignore").astype("category")
 
 
-def interpret(column: pd.Series, decimal: str | None, *, numeric: bool = False) -> pd.Series:
-    """Return the column as floats if most of it is numbers or dates, or if ``numeric``; otherwise as categories."""
-    if is_datetime64_any_dtype(column):
-        return interpret(pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC"), decimal)
-    if is_timedelta64_dtype(column):
-        return column.dt.total_seconds() / 86_400
-    if is_numeric_dtype(column) and not is_bool_dtype(column):
-        numbers = column.astype(float)
-        _refuse(column, numbers.abs() > _LARGEST, "is too large or infinite. Correct it or leave the cell empty")
-        return numbers
+def find_decimal_mark(table: pd.DataFrame, columns: Columns, doubtful: str) -> str | None:
+    """Return the mark that the table's texts show, if any. Else refuse a number like 1,234 with a ``doubtful`` mark."""
+    texts = table.loc[:, ~table.columns.isin([*columns.drop, *columns.categorical])].select_dtypes(exclude="number")
+    cells = {v: name for name, column in texts.items() for v in column.tolist() if type(v) is str and _MARKED(v)}
+    text = pd.Series(map(tidy, cells), dtype=str)
+    as_point, as_comma = (parse_numbers(text, mark)[0].notna() for mark in ".,")
+    points, commas = (as_point & ~as_comma).sum(), (as_comma & ~as_point).sum()
+    if points or commas:
+        return "." if points >= commas else ","
+    for cell, name in compress(cells.items(), as_point & as_comma):
+        if set(cell) & set(doubtful):
+            raise ValueError(f"Column {name!r}: {cell!r} could be a fraction or a number of thousands. Set decimal.")
+    return None
+
+
+def interpret(column: pd.Series, decimal: str, known: Notation | None = None) -> tuple[pd.Series, Notation]:
+    """Return floats if the column is ``known`` to hold numbers or dates, or mostly does. Otherwise categories."""
+    if column.dtype == "category" and known is None:
+        return as_categories(column), Notation()
+    if column.dtype.kind in "mM":
+        values, notation = days(column), Notation(dates=True)
+    elif column.dtype.kind in "iuf":
+        values, notation = column.astype(float), Notation()
+    else:
+        values, notation = _from_text(column, decimal or ".", known)
+    if values.dtype != "category":
+        refuse(column, values.abs() > np.finfo(np.float32).max, "is too large or infinite. Correct it")
+    if known is not None and known.get("dates") != notation.get("dates"):
+        refuse(column, values.notna(), f"is no {'date' if known.get('dates') else 'number'}, as in training")
+    if known is not None and known.get("unit") == "%" != notation.get("unit"):
+        refuse(column, values.abs() > 1, "could be a percentage, as in training, or a fraction. Add the % sign")
+    return values, notation
+
+
+def _from_text(column: pd.Series, decimal: str, known: Notation | None) -> tuple[pd.Series, Notation]:
+    """Read each distinct text once."""
     categories = as_categories(column)
-    if isinstance(column.dtype, pd.CategoricalDtype) and not numeric:
-        return categories
-
-    # Each distinct text is read once. `per_row` spreads the results over the rows, the last slot being for empty cells.
-    text, codes = pd.Series(categories.cat.categories), categories.cat.codes.to_numpy()
-
-    def per_row(values: pd.Series, empty: float) -> np.ndarray:
-        return np.append(values.to_numpy(), empty)[codes]
-
-    present = per_row(~text.str.lower().isin(NO_NUMBER), False)
-    values = parse_numbers(text, decimal)
-    if (is_date := text.str.match(_ISO_DATE)).any():
-        dates = pd.to_datetime(text.where(is_date), format="ISO8601", utc=True, errors="coerce")
-        values = interpret(dates, decimal) if is_date.sum() > values.count() else values
-    _refuse(column, per_row(text.str.match(_LOCAL_DATE), False), "may be a date of any order. Write it as YYYY-MM-DD")
-    numbers = pd.Series(per_row(values, np.nan), column.index, name=column.name)
-    looks_numeric = per_row(values.notna() | text.str.fullmatch(r"[-+(]?[0-9][0-9.,]*[-)]?"), False)
-    if not numeric and 2 * looks_numeric.sum() < present.sum():
-        return categories
-    _refuse(
-        column, present & numbers.isna().to_numpy(), "cannot be read like the column's numbers. Correct it, set decimal"
-    )
-    return interpret(numbers, decimal)
-
-
-def case_twins(column: pd.Series) -> list[str]:
-    """Return the first few categories that differ from another only in case."""
-    names = column.cat.categories
-    return list(names[names.str.casefold().duplicated(keep=False)][:6])
+    counts = categories.value_counts(sort=False)
+    counts = counts[~counts.index.astype(str).str.lower().isin(_NO_NUMBER)]
+    text, rows = pd.Series(counts.index, dtype=str), counts.to_numpy()
+    remedy = ", or add the column to categorical or drop" if known is None else ""
+    if 2 * rows[text.str.fullmatch(DATE)].sum() > rows.sum():
+        values, notation = parse_dates(text, known or {})
+        fault = "is no valid date, or may be a date of any order. Write it as YYYY-MM-DD"
+    else:
+        values, units = parse_numbers(text, decimal)
+        named, is_money = units[values.notna() & (units != "")], units.str.fullmatch(CURRENCY)
+        plain = values.notna() & (is_money | units.isin(("", "%"))) | text.str.fullmatch("-?[0-9][0-9.,]*-?")
+        if known is None and 2 * rows[plain].sum() < rows.sum() and (values.hasnans or named.nunique() > 1):
+            amounts = text[text.str.contains(r"^\W*[0-9]|[0-9][.,][0-9]")]  # such as 5 ft 11, or 2024-Q1
+            if FEW_VALUES < len(text) <= min(2 * len(amounts), rows.sum() / 2):
+                refuse(column, categories.isin(amounts), f"may be an amount or a code. Write plain numbers{remedy}")
+            return categories, Notation()
+        unit = next(iter(named.mode()), "") if known is None else known.get("unit", "")
+        # Money may lack its sign, and new rows their unit. Beside "5k" or "12%", a bare number has no one meaning.
+        may_be_bare = unit != "%" and (known is not None or plain.all())
+        values = values.where((units == unit) | (units == "") & may_be_bare | is_money & (unit == ""))
+        notation, fault = Notation(unit=unit), "cannot be read like the column's numbers, in their unit. Correct it"
+    numbers = categories.map(values.set_axis(text)).astype(float)
+    if column.dtype == object and "unit" in notation:  # a workbook's numbers keep their values among its texts
+        numbers = numbers.mask(column.map(lambda cell: isinstance(cell, float)), column).astype(float)
+    refuse(column, categories.isin(text) & numbers.isna(), fault + remedy)
+    return numbers, notation
 
 
-def _refuse(column: pd.Series, faulty: pd.Series | np.ndarray, fault: str) -> None:
+def refuse(column: pd.Series, faulty: pd.Series, fault: str) -> None:
+    """Raise a ValueError that names the first faulty cell, if there is one."""
     if faulty.any():
-        first = int(np.argmax(faulty))
-        raise ValueError(
-            f"Column {column.name!r}, row {column.index[first]}: {str(column.iloc[first])!r} {fault}, "
-            "or add the column to categorical or drop."
-        )
+        row, cell = next(iter(column[faulty].items()))
+        raise ValueError(f"Column {column.name!r}, row {row}: {str(cell)!r} {fault}.")

@@ -65,6 +65,7 @@ class NoisyDataModule(LightningDataModule):
         feature_names: The name of each input feature of a table, otherwise None.
         numeric_features: A mask of ``input_shape`` that is False where a feature stands for a category.
         preprocessing: What was learnt from the training rows: the scaling, the categories and the classes.
+        fixed_test_set: Whether the source has a test set of its own, from which every seed takes its test rows.
         train: The noisy training split, unshuffled and unaugmented; ``x, y = data.train[:]`` gives all of it.
         val: The validation split.
         test: The test split.
@@ -82,6 +83,7 @@ class NoisyDataModule(LightningDataModule):
     feature_names: list[str] | None
     numeric_features: Tensor
     preprocessing: Preprocessing
+    fixed_test_set: bool
     train: Samples
     val: Samples
     test: Samples
@@ -145,6 +147,7 @@ class NoisyDataModule(LightningDataModule):
         examples = self._examples
         assert examples is not None
         y, self.classes = code_target(examples, self.task)
+        self.fixed_test_set = examples.test_rows > 0
         self.num_classes = None if self.classes is None else len(self.classes)
         strata = np.zeros(len(y), dtype=int) if self.classes is None else y
         splits = split_rows(examples, strata, self.val_split, self.test_split, self.seed)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Self, TypedDict
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from lipreg.checks import one_of
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+Table: TypeAlias = "str | os.PathLike[str] | DataFrame"
 Task = Literal["classification", "regression"]
 HALF_TEST: Literal["half_test"] = "half_test"
 
@@ -21,16 +23,14 @@ class Notation(TypedDict, total=False):
     """What a column of text showed about its numbers or dates. New rows may show too little to be read without it.
 
     Attributes:
-        decimal: The decimal mark.
         unit: The unit or currency, such as ``"kg"``, ``"%"`` or ``"$"``.
         dates: Whether it holds dates or times.
-        day_first: Whether ``01/02/2024`` is in February.
+        day_first: Whether ``01/02/2024`` is in February, or None if no date showed it.
     """
 
-    decimal: str
     unit: str
     dates: bool
-    day_first: bool
+    day_first: bool | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,7 @@ class Examples:
         held_out: How many rows before those are kept out of training by custom.
         val_split: Where validation rows come from unless the user says: None means the held-out rows.
         augment: Whether training uses crops and flips unless the user says.
+        decimal: The decimal mark that a table's text showed, or "".
         notations: How a table wrote each column of numbers or dates.
     """
 
@@ -64,6 +65,7 @@ class Examples:
     held_out: int = 0
     val_split: float | Literal["half_test"] | None = 0.2
     augment: bool = False
+    decimal: str = ""
     notations: dict[str, Notation] = field(default_factory=dict)
 
 

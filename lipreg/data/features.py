@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from lipreg.data.examples import Notation
+from lipreg.data.examples import Examples, Notation
 from lipreg.data.memory import require_memory
 
 if TYPE_CHECKING:
@@ -101,24 +101,26 @@ class TableEncoder:
         numeric: The columns that become one feature each. A category column among them is ordinal: a value's feature
             is its number in alphabetical order.
         categories: Each category column's 100 most frequent training values. Any other value counts as missing.
+        decimal: The decimal mark that the source's text showed, or "".
         notations: How the source wrote each column of numbers or dates.
     """
 
     numeric: list[str]
     categories: dict[str, list[str]]
+    decimal: str
     notations: dict[str, Notation]
     standardize: Standardizer
     pixels = False
 
     @classmethod
-    def fit(cls, train: DataFrame, scaling: str, ordinal: bool, notations: dict[str, Notation]) -> Self:
+    def fit(cls, train: DataFrame, scaling: str, source: Examples) -> Self:
         categories = {}
         for name, column in train.select_dtypes("category").items():
             counts = column.value_counts(sort=False).sort_values(ascending=False, kind="stable").head(MAX_CATEGORIES)
             categories[name] = sorted(counts.index[counts > 0])
-        numeric = [name for name in train.columns if ordinal or name not in categories]
+        numeric = [name for name in train.columns if source.ordinal or name not in categories]
         standardize = Standardizer.fit(_numbers(train, numeric, categories), scale=scaling == "standard")
-        return cls(numeric, categories, notations, standardize)
+        return cls(numeric, categories, source.decimal, source.notations, standardize)
 
     @property
     def one_hot(self) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """Refuse data that cannot fit in memory, before it is loaded."""
 
+import gzip
 from pathlib import Path
 
 import psutil
@@ -23,3 +24,14 @@ def require_memory(size: float, what: str, remedy: str = "Use fewer rows or colu
             f"{what} is too large: it needs about {size / 1e9:.3g} GB, and the limit is a quarter of the memory, "
             f"{limit / 1e9:.3g} GB. {remedy}"
         )
+
+
+def read_within_memory(path: Path) -> bytes:
+    """Return a file's content, unzipped if its name ends in ``.gz``, unless that is too large."""
+    require_memory(path.stat().st_size, str(path))
+    chunks: list[bytes] = []
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        while chunk := file.read(2**24):
+            chunks.append(chunk)
+            require_memory(sum(map(len, chunks)), str(path))
+    return b"".join(chunks)

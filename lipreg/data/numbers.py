@@ -1,50 +1,53 @@
-"""Numbers as spreadsheets write them: grouped, with either decimal mark, in percent or in a currency."""
-
-import re
-from collections.abc import Iterable
+"""Numbers and dates as spreadsheets write them. Each function reads a Series of texts, and gives NaN where it fails."""
 
 import pandas as pd
 
-MISSING = ("", "?", "na", "n/a", "nan", "null", "<na>", "#n/a")
-NO_NUMBER = (*MISSING, "none", "nil", "n.a.", "missing", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}")
-_SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
-_UNITS = "[ \N{NO-BREAK SPACE}]*[$€£¥%][ \N{NO-BREAK SPACE}]*"
+from lipreg.data.examples import Notation
+
+CURRENCY = r"[A-Z]{0,2}[$£¥₠-₿]|EUR|USD|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|Rs\.?|kr\.?"
+_SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}"
+_YEAR_LAST = r"^([0-9]{1,2})[./-]([0-9]{1,2})[./-]([0-9]{4}|[0-9]{2})"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_NAMED = rf"[0-9]{{1,2}}[ ./-]*{_MONTH}[ ,/-]*[0-9]{{2,4}}|{_MONTH}[ -](?:[0-9]{{1,2}},? )?[0-9]{{4}}"
+_YEAR_FIRST = r"[0-9]{4}[./-][0-9]{1,2}[./-][0-9]{1,2}|[12][0-9]{3}-(?:0[1-9]|1[0-2])"
+_TIME = r"[0-9]{1,2}:[0-9]{2}(?::[0-9.]+)?(?: ?[ap]m)?"
+DATE = rf"(?i)(?:{_YEAR_LAST}|{_YEAR_FIRST}|{_NAMED})(?:[T ,]+[0-9].*)?|{_TIME}"
 
 
-def _pattern(decimal: str | None) -> str:
-    """Match a number with this decimal mark. While the mark is unknown, neither mark may group digits."""
-    grouping = _SPACERS + {".": ",", ",": ".", None: ""}[decimal]
-    mark = re.escape(decimal or ".")
-    whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouping}][0-9]{{3}})+)"
-    return f"[+-]?(?:{whole}(?:{mark}[0-9]*)?|{mark}[0-9]+)(?:[eE][+-]?[0-9]+)?"
-
-
-def _bare(text: pd.Series) -> pd.Series:
-    return text.str.replace("\N{MINUS SIGN}", "-").str.replace(_UNITS, "", regex=True)
-
-
-def parse_numbers(text: pd.Series, decimal: str | None) -> pd.Series:
-    """Return each text's number, or NaN if it is none.
+def parse_numbers(text: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series]:
+    """Return each text's number and its unit. The number is signed, grouped, in brackets if negative, or in percent.
 
     Example:
-        >>> parse_numbers(pd.Series(["1.234,5", "12 %", "1.5", "7 €"]), ",").tolist()
-        [1234.5, 0.12, nan, 7.0]
+        >>> numbers, units = parse_numbers(pd.Series(["1.234,5", "12 %", "(€7)", "50 kg", "1.5"]), ",")
+        >>> numbers.tolist(), units.tolist()
+        ([1234.5, 0.12, -7.0, 50.0, nan], ['', '%', '€', 'kg', ''])
     """
-    bare = _bare(text)
-    digits = bare[bare.str.fullmatch(_pattern(decimal))].str.replace(f"[^0-9eE{decimal or '.'}+-]", "", regex=True)
-    numbers = digits.str.replace(",", ".").astype(float).reindex(text.index)
-    return numbers.mask(text.str.contains("%", regex=False), numbers / 100)
+    grouping, mark = f"[{_SPACERS}{',' if decimal == '.' else '.'}]", f"[{decimal}]"
+    whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{grouping}[0-9]{{3}})+)"
+    bare = text.str.replace("\N{MINUS SIGN}", "-").str.replace(r"^([^0-9]*)\((.*)\)$", r"-\1\2", regex=True)
+    units = bare.str.replace(f"[0-9][eE][+-]?[0-9]|[-+0-9.,{_SPACERS}]", "", regex=True)
+    bare = bare.str.replace(f"^([+-]?)(?:{CURRENCY}|%) ?", r"\1", regex=True)
+    bare = bare.str.replace(f"([0-9]) ?[^-+0-9.,:(){_SPACERS}][^0-9]{{0,11}}$", r"\1", regex=True)
+    bare = bare[bare.str.fullmatch(f"[+-]?(?:{whole}(?:{mark}[0-9]*)?|{mark}[0-9]+)(?:[eE][+-]?[0-9]+)?")]
+    numbers = bare.str.replace(grouping, "", regex=True).str.replace(",", ".").astype(float).reindex(text.index)
+    return numbers.mask(units == "%", numbers / 100), units
 
 
-def find_decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
-    """Return the mark that the cells use, or None if they show none. Refuse to guess about ``1,234``."""
-    bare = _bare(pd.Series(list(cells), dtype=str).str.strip())
-    marked = bare[bare.str.contains("[.,]")]
-    as_point, as_comma = (marked.str.fullmatch(_pattern(mark)) for mark in ".,")
-    points, commas = (as_point & ~as_comma).sum(), (as_comma & ~as_point).sum()
-    if points or commas:
-        return "." if points >= commas else ","
-    for cell in marked[as_point & as_comma]:
-        if "," in cell or delimiter == ";":
-            raise ValueError(f"{cell!r} could be a fraction or a number of thousands. Set decimal to '.' or ','.")
-    return None
+def parse_dates(text: pd.Series, known: Notation) -> tuple[pd.Series, Notation]:
+    """Return the days since 1970. ``01/02/2024`` takes the order that the other texts show, or else the known one."""
+    first, second, year = (part for _, part in text.str.extract(_YEAR_LAST).astype(float).items())
+    days_first, days_second = (first > 12).sum(), (second > 12).sum()
+    may_start_with_year = year.max() <= 31 and first.nunique() < year.nunique()
+    shown = days_first != days_second and not may_start_with_year
+    day_first = bool(days_first > days_second) if shown else known.get("day_first")
+    unsure = first.notna() & (first != second) if day_first is None else (second if day_first else first) > 12
+    written = text.str.replace(_YEAR_LAST, r"\2/\1/\3" if day_first else r"\1/\2/\3", regex=True)
+    written = written.mask(text.str.fullmatch(_TIME, case=False), "1970-01-01 " + text)
+    dates = pd.to_datetime(written.where(text.str.fullmatch(DATE) & ~unsure), format="mixed", utc=True, errors="coerce")
+    return days(dates), Notation(dates=True, day_first=day_first)
+
+
+def days(times: pd.Series) -> pd.Series:
+    """Count durations in days, and dates in days since 1970."""
+    spans = times if times.dtype.kind == "m" else pd.to_datetime(times, utc=True) - pd.Timestamp("1970", tz="UTC")
+    return spans.dt.total_seconds().astype(float) / 86_400

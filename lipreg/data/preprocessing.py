@@ -39,7 +39,7 @@ class Preprocessing:
         encoder = (
             ArrayEncoder.fit(rows, scaling, examples.indicators)
             if isinstance(rows, np.ndarray)
-            else TableEncoder.fit(rows, scaling, examples.ordinal, examples.notations)
+            else TableEncoder.fit(rows, scaling, examples)
         )
         target = Standardizer.fit(y[train, None], scale=standardize, clip=False) if classes is None else None
         return cls(encoder, classes, target)

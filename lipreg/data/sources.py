@@ -13,7 +13,7 @@ from lipreg.data.arrays import from_arrays, from_dataset, read_npz
 from lipreg.data.examples import Columns, Examples
 from lipreg.data.named import NAMES, READERS, canonical_name
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".xlsx", ".parquet")
 
 
 def source_kind(source: Any, columns: Columns) -> str:
@@ -21,7 +21,7 @@ def source_kind(source: Any, columns: Columns) -> str:
     kind = _kind(source)
     if kind != "table" and columns != Columns():
         raise ValueError(
-            "target, drop, categorical and decimal describe a table: a CSV or Parquet file or a DataFrame."
+            "target, drop, categorical and decimal describe a table: a CSV, Excel or Parquet file, or a DataFrame."
         )
     return kind
 

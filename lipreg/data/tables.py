@@ -1,147 +1,122 @@
-"""Users' tables: choose the rows and columns that a model can learn from."""
+"""Users' tables: choose the rows and columns that a model can learn from, and read new rows in the same way."""
 
-import os
 import re
-from pathlib import Path
-from typing import TypeAlias
+from collections.abc import Sequence
 
-import numpy as np
-import pandas as pd
 from lightning.pytorch.utilities import rank_zero_warn
+from pandas import DataFrame, Series
 
-from lipreg.data.columns import as_categories, as_known_categories, case_twins, interpret
-from lipreg.data.examples import Columns, Examples, Notation
-from lipreg.data.memory import require_memory
-from lipreg.data.numbers import MISSING
-from lipreg.data.table_files import read_csv, read_parquet, respelled, unknown_column
-from lipreg.data.targets import FEW_VALUES
+from lipreg.checks import abridged
+from lipreg.data.columns import NO_LABEL, as_categories, as_known_categories, interpret, refuse, tidy
+from lipreg.data.examples import Columns, Examples, Table
+from lipreg.data.features import TableEncoder
+from lipreg.data.table_files import open_table
+from lipreg.data.targets import FEW_VALUES, refuse_misspelt_labels, twins
 
-Table: TypeAlias = str | os.PathLike | pd.DataFrame
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])id|^index|^unnamed: 0)$|[a-z]I[dD]$")
 
 
 def read_table(source: Table, columns: Columns) -> Examples:
     """Read the target, and every other column that is not dropped as floats or categories."""
-    table, decimal = _open(source, [columns.target, *columns.drop, *columns.categorical], columns)
-    for argument, names in {
-        "target": [columns.target],
-        "drop": columns.drop,
-        "categorical": columns.categorical,
-    }.items():
-        for name in names:
-            if name not in table:
-                raise unknown_column(argument, name, list(table))
-    assert columns.target is not None
-    table = _labelled_rows(table, columns.target, columns.target in columns.categorical)
-    _refuse_totals(table)
-
-    def read(name: str) -> pd.Series:
-        return as_categories(table[name]) if name in columns.categorical else interpret(table[name], decimal)
-
-    target = read(columns.target)
-    if target.isna().any():
-        raise ValueError(f"The target {columns.target!r} has no number in row {target.isna().idxmax()}.")
-    if target.dtype == "category" and columns.target not in columns.categorical and (twins := case_twins(target)):
-        raise ValueError(
-            f"The target {columns.target!r} has labels that differ only in case: {twins}. Correct them, or add the "
-            "target to categorical if they are different classes."
-        )
-    features = {name: read(name) for name in table if name not in (columns.target, *columns.drop)}
-    features = {name: column for name, column in features.items() if name in columns.categorical or _is_usable(column)}
-    if not features:
-        raise ValueError(f"The table has no usable column beside the target {columns.target!r}.")
-    for name, column in features.items():
-        if column.dtype == "category" and name not in columns.categorical and (twins := case_twins(column)):
-            rank_zero_warn(f"Column {name!r} has values that differ only in case, and count as different: {twins}.")
-    notations = {name: Notation(decimal=decimal) for name in features if decimal}
-    return Examples(pd.DataFrame(features), _target_values(target), notations=notations)
-
-
-def read_like(source, encoder, decimal, keep):
-    names = [*encoder.numeric, *encoder.one_hot]
-    decimal = decimal or next((n.get("decimal") for n in encoder.notations.values()), None)
-    table, decimal = _open(source, [*names, *keep], Columns(None, keep, tuple(encoder.categories), decimal))
-    if missing := [name for name in (*names, *keep) if name not in table]:
-        raise ValueError(f"The new rows lack the columns {missing}.")
-    columns = {
-        name: as_known_categories(table[name], pd.Index(encoder.categories[name]))
-        if name in encoder.categories
-        else interpret(table[name], decimal, numeric=True)
-        for name in names
-    }
-    return pd.DataFrame(columns), table[list(keep)]
-
-
-def _open(source: Table, wanted: list[str | None], columns: Columns) -> tuple[pd.DataFrame, str | None]:
-    """Return the table with its columns named by text, and its decimal mark. The first wanted name finds the header."""
-    decimal = columns.decimal
-    if isinstance(source, pd.DataFrame):
-        require_memory(8 * source.size, "The DataFrame")
-        table = source if source.index.is_unique else source.reset_index(drop=True)
-    elif (path := Path(source).expanduser()).suffix.lower() == ".parquet":
-        table = read_parquet(path).reset_index(drop=True)
-    else:
-        table, decimal = read_csv(path, wanted[0], columns)
-        table = table.dropna(how="all")
-    table = table.set_axis(respelled([str(name).strip() for name in table.columns], wanted), axis=1)
+    named = {"target": [columns.target], "drop": columns.drop, "categorical": columns.categorical}
+    table, decimal = open_table(source, [name for names in named.values() for name in names if name], columns, "")
+    for argument, names in named.items():
+        if missing := [name for name in names if name not in table]:
+            raise ValueError(f"{argument} must name a column, got {missing[0]!r}. {_listed(table)}")
     if table.loc[:, table.columns == ""].notna().any(axis=None):
         rank_zero_warn("A column without a name, such as a row number, is left out.")
-    table = table.loc[:, table.columns != ""]
-    if not table.columns.is_unique:
-        raise ValueError(f"More than one column is named {table.columns[table.columns.duplicated()][0]!r}. Rename one.")
-    return table, decimal
+    table = _body(table)
+    target = _read_target(table[columns.target], decimal, declared=columns.target in columns.categorical)
+    table = table.loc[target.index]
+    _refuse_totals(table)
+    features, notations = {}, {}
+    for name, column in table.drop(columns=[columns.target, *columns.drop]).items():
+        column, notation = (as_categories(column), {}) if name in columns.categorical else interpret(column, decimal)
+        if name in columns.categorical or _is_usable(column):
+            features[name], notations[name] = column, notation
+    if not features:
+        raise ValueError(f"The table has no usable column beside the target {columns.target!r}.")
+    return Examples(DataFrame(features), target.to_numpy(), decimal=decimal, notations=notations)
 
 
-def _labelled_rows(table: pd.DataFrame, target: str, literal: bool) -> pd.DataFrame:
-    """Leave out rows without a target. Unless ``literal``, texts such as ``NA`` count as none."""
-    labels = table[target]
-    if not pd.api.types.is_numeric_dtype(labels):
-        labels = as_categories(labels)
-        labels = (
-            labels
-            if literal
-            else labels.cat.remove_categories([c for c in labels.cat.categories if c.lower() in MISSING])
-        )
-    unlabelled = labels.isna()
-    if unlabelled.all():
-        raise ValueError(f"The table has no row with a value for the target {target!r}.")
-    if unlabelled.any():
+def read_like(source: Table, known: TableEncoder, decimal: str | None, keep: Sequence[str]) -> tuple[DataFrame, ...]:
+    """Return new rows with the columns and meanings of the training rows, and their ``keep`` columns as they stand."""
+    names = [*known.numeric, *known.one_hot]
+    as_text = (*known.categories, *(name for name in keep if name not in names))
+    table, decimal = open_table(source, [*names, *keep], Columns(None, (), as_text, decimal), known.decimal)
+    if missing := [name for name in (*names, *keep) if name not in table]:
+        raise ValueError(f"The new rows lack the columns {missing}. {_listed(table)}")
+    if (table := _body(table)).columns[0] not in known.categories:  # 'Total' may be a category
+        _refuse_totals(table)
+    features = DataFrame({name: _read_known(table[name], known, decimal) for name in names})
+    if (empty := features.isna().all(axis=1)).any():
+        rank_zero_warn(f"{empty.sum()} rows have no value that the model uses, first row {empty.idxmax()}.")
+    if len(empty := features.columns[features.isna().all()]):
+        rank_zero_warn(f"The columns {list(empty)} have no value in any of the new rows.")
+    return features, table[list(keep)]
+
+
+def _read_known(column: Series, known: TableEncoder, decimal: str) -> Series:
+    if column.name not in known.categories:
+        return interpret(column, decimal, known.notations.get(column.name, {}))[0]
+    column = as_known_categories(column, known.categories[column.name])
+    if len(unknown := column.cat.categories.difference(known.categories[column.name])):
+        rank_zero_warn(f"Column {column.name!r}: unknown values count as missing: {abridged(map(repr, unknown), 5)}.")
+    return column
+
+
+def _listed(table: DataFrame) -> str:
+    return f"The columns are: {abridged(map(repr, table), 100) or 'none, as the table is empty'}."
+
+
+def _body(table: DataFrame) -> DataFrame:
+    """Leave out columns without a name, and rows that repeat the header, as joined files have them."""
+    repeats = table = table.drop(columns="", errors="ignore")
+    for name in sorted(table, key=lambda name: table[name].dtype.kind == "O"):  # a column of numbers rules out all
+        cells = repeats[name].tolist() if table[name].dtype.kind == "O" else []
+        repeats = repeats.iloc[[row for row, cell in enumerate(cells) if tidy(cell).casefold() == name.casefold()]]
+    if len(repeats) == len(table):
+        raise ValueError("The table has no row below its header.")
+    return table.drop(index=repeats.index)
+
+
+def _read_target(column: Series, decimal: str, declared: bool) -> Series:
+    """Return the labels or numbers of the rows that have one. Unless ``declared``, ``NA`` and the like are none."""
+    is_text = declared or column.dtype.kind in "Ob"
+    labels = as_categories(column, literal=True) if is_text else column
+    if (absent := labels.isna() | (is_text and not declared and labels.str.lower().isin(NO_LABEL))).all():
+        raise ValueError(f"The table has no row with a value for the target {column.name!r}.")
+    if absent.any():
         rank_zero_warn(
-            f"{unlabelled.sum()} of {len(table)} rows are left out, first row {unlabelled.idxmax()}: their {target!r} "
+            f"{absent.sum()} of {len(column)} rows are left out, first row {absent.idxmax()}: their {column.name!r} "
             "is empty or reads like 'NA'. If such a text is a class, add the target to categorical."
         )
-    return table[~unlabelled]
+    if declared:
+        return labels[~absent].astype(object)
+    labels, (values, notation) = labels[~absent], interpret(column[~absent], decimal)
+    if values.dtype == "category" or (notation.get("unit", "").isalpha() and values.nunique() <= FEW_VALUES):
+        return refuse_misspelt_labels(labels.astype(object))
+    refuse(labels, values.isna(), "is no number, like the rest of the target. Correct it")
+    return values.astype("int64") if (values == values.round()).all() and values.abs().max() < 2**53 else values
 
 
-def _refuse_totals(table: pd.DataFrame) -> None:
+def _refuse_totals(table: DataFrame) -> None:
     first_cells = table.iloc[:, 0]
-    last = first_cells.iloc[-1]
-    if isinstance(last, str) and last.strip(" :").lower() in _TOTALS and (first_cells == last).sum() == 1:
-        raise ValueError(
-            f"The last row, {table.index[-1]}, starts with {last!r} and seems to sum up the others. Remove it."
-        )
+    if str(last := first_cells.iloc[-1]).strip(" :").lower() in _TOTALS and (first_cells == last).sum() == 1:
+        refuse(first_cells, first_cells == last, "starts a row that seems to sum up the others. Remove it")
 
 
-def _is_usable(column: pd.Series) -> bool:
+def _is_usable(column: Series) -> bool:
     """Leave out row numbers, and text that hardly ever repeats, such as names: it could only be learnt by heart."""
-    if column.dtype == "category" and column.nunique() > max(FEW_VALUES, column.count() / 2):
-        rank_zero_warn(
-            f"Column {column.name!r} is left out: it holds text that seldom repeats, such as "
-            f"{column.dropna().iloc[0]!r}. Write it as plain numbers, or add it to categorical or drop."
-        )
-        return False
-    if _IDENTIFIER.search(str(column.name)) and column.nunique() == len(column) > FEW_VALUES:
-        rank_zero_warn(
-            f"Column {column.name!r} is left out: it seems to number the rows, which in a sorted table gives the "
-            "target away. Add it to drop, or rename it to use it."
-        )
-        return False
-    return bool(column.notna().any())
-
-
-def _target_values(target: pd.Series) -> np.ndarray:
-    if target.dtype == "category":
-        return target.to_numpy(object)
-    values = target.to_numpy(float)
-    return values.astype(np.int64) if (values == values.round()).all() and np.abs(values).max() < 2**53 else values
+    name, distinct, is_text = str(column.name), column.nunique(), column.dtype == "category"
+    if is_text and distinct > max(FEW_VALUES, column.count() / 2):
+        reason = f"holds text that seldom repeats, such as {column.dropna().iloc[0]!r}. Add it to categorical"
+    elif _IDENTIFIER.search(name) and distinct == len(column) > FEW_VALUES:
+        reason = "seems to number the rows, which in a sorted table gives the target away. Rename it"
+    else:
+        if is_text and (alike := twins(column.cat.categories)):
+            rank_zero_warn(f"Column {name!r} has values that differ only in case or a full stop: {alike}.")
+        return distinct > 0
+    rank_zero_warn(f"Column {name!r} is left out: it {reason} to use it, or add it to drop.")
+    return False

@@ -1,10 +1,18 @@
 """Tell classes from a continuous target, and number the classes."""
 
-from typing import Any
+from __future__ import annotations
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lipreg.data.examples import Examples, Task
+
+if TYPE_CHECKING:
+    from pandas import Series
 
 FEW_VALUES = 20
 MAX_CLASSES = 100_000
@@ -28,6 +36,28 @@ def code_target(examples: Examples, task: Task | None) -> tuple[np.ndarray, list
             "for classes. Check that it is the right column; a continuous target must hold plain numbers."
         )
     return indices.astype(np.int64), labels.tolist()
+
+
+def twins(names: Iterable[str]) -> list[str]:
+    """Return the first few names that differ from another only in case, width or a closing full stop."""
+    keys = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names}
+    counts = Counter(keys.values())
+    return sorted(name for name, key in keys.items() if counts[key] > 1)[:6]
+
+
+def refuse_misspelt_labels(labels: Series) -> Series:
+    """Return a table's text labels, unless a slip of the hand or a cut-off file would become a class."""
+    counts, last = labels.value_counts(), labels.iloc[-1]
+    remedy = "Correct that, or add the target to categorical if they are different classes."
+    if alike := twins(counts.index):
+        raise ValueError(
+            f"The target {labels.name!r} has labels that differ only in case or a full stop: {alike}. {remedy}"
+        )
+    if counts[last] == 1 and (whole := [label for label in counts.index[counts > 1] if label.startswith(last)]):
+        raise ValueError(
+            f"The last row's {labels.name!r} is {last!r}, which seems to be {whole[0]!r} cut off. {remedy}"
+        )
+    return labels
 
 
 def _infer_task(examples: Examples) -> Task:

@@ -107,6 +107,8 @@ def test_npz_keeps_its_test_set_and_puts_channels_first():
     data = ready("images.npz")
     assert (data.input_shape, len(data.train), len(data.val)) == ((3, 5, 6), 16, 4)
     assert {x.numpy().tobytes() for x in data.test.x} == {x.transpose(2, 0, 1).tobytes() for x in images[20:]}
+    assert data.fixed_test_set
+    assert not ready((images, labels)).fixed_test_set
     halved = ready("images.npz", val_split="half_test")
     assert (len(halved.train), len(halved.val), len(halved.test)) == (20, 5, 5)
 

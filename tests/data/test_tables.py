@@ -30,6 +30,13 @@ VARIANTS = {
     "trailing separators": PLAIN.replace("\n", ",\n"),
     "trailing separators in the body": PLAIN.replace("yes\n", "yes,\n").replace("no\n", "no,\n"),
     "marks for missing": PLAIN.replace("\n,Z", "\nN/A,Z"),
+    "no-break and invisible spaces": PLAIN.replace("New York", "New\xa0York\u200b"),
+    "old Mac line ends": PLAIN.replace("\n", "\r"),
+    "Windows-1252": PLAIN.encode("cp1252"),
+    "UTF-16": PLAIN.replace(",", "\t").encode("utf-16"),
+    "units": PLAIN.replace("4.5", "4.5 kg").replace(".25", ".25kg").replace("7,", "7\xa0kg,"),
+    "accounting": PLAIN.replace("1234.5", "EUR 1234.50").replace("-20.25", "(20.25)"),
+    "two files joined": PLAIN.replace("no\n", "no\n\ufeffIncome,city,label\n", 1),
     "decomposed accents": PLAIN.replace("ü", "u\u0308", 1),
 }
 
@@ -58,12 +65,20 @@ def test_each_way_to_write_a_csv_gives_the_same_table(variant):
     assert_is_plain(csv(VARIANTS[variant]))
 
 
-def test_gzip_parquet_and_dataframes_give_the_same_table():
+def test_gzip_parquet_workbooks_and_dataframes_give_the_same_table():
     frame = pd.read_csv(io.StringIO(PLAIN))
     frame.to_parquet("table.parquet")
     Path("table.csv.gz").write_bytes(gzip.compress(PLAIN.encode()))
+    frame.to_excel("table.xlsx", index=False)
     before = frame.copy()
-    for source in (frame, frame.convert_dtypes(), frame.astype(object), Path("table.parquet"), "table.csv.gz"):
+    for source in (
+        frame,
+        frame.convert_dtypes(),
+        frame.astype(object),
+        Path("table.parquet"),
+        "table.csv.gz",
+        "table.xlsx",
+    ):
         assert_is_plain(source)
     pd.testing.assert_frame_equal(frame, before)
 
@@ -72,7 +87,7 @@ def test_gzip_parquet_and_dataframes_give_the_same_table():
 @given(st.lists(st.integers(-(10**11), 10**11), min_size=1, max_size=4), st.sampled_from([",.", ".,", " ,", "'."]))
 def test_grouped_numbers_are_read_exactly(cents, marks):
     text = pd.Series([f"{value / 100:,.2f}".translate(str.maketrans(",.", marks)) for value in cents])
-    assert parse_numbers(text, marks[1]).tolist() == [value / 100 for value in cents]
+    assert parse_numbers(text, marks[1])[0].tolist() == [value / 100 for value in cents]
 
 
 @pytest.mark.parametrize(
@@ -89,14 +104,19 @@ def test_grouped_numbers_are_read_exactly(cents, marks):
         (PLAIN.replace("1234.5", "1,234,5"), {}, "Row 2 of table.csv has more than"),
         (PLAIN.replace("7,", "7,7,7,"), {}, "not a well-formed table"),
         (PLAIN.replace("city", "income"), {}, "More than one column is named 'income'"),
-        (PLAIN.encode("cp1252"), {}, "not UTF-8"),
+        (b"x,label\n\x81,a\n", {}, "not text in UTF-8, UTF-16 or Windows-1252"),
         ("x;label\n1.234;a\n2.500;b\n", {}, "'1.234' could be a fraction or a number of thousands"),
-        ("x,label\n01/02/2024,a\n02/02/2024,b\n", {}, "row 2: '01/02/2024' may be a date of any order"),
+        (
+            "x,label\n01/02/2024,a\n02/02/2024,b\n",
+            {},
+            "row 2: '01/02/2024' is no valid date, or may be a date of any order",
+        ),
         ("x,label\na,1\nb,2\nTotal,3\n", {}, "seems to sum up the others"),
         ("x,label\n" + "".join(f"1,{i % 25}\n" for i in range(50)), {}, "could be classes or amounts"),
-        (PLAIN.replace(",,yes", ",,Yes"), {}, r"differ only in case: \['Yes', 'yes'\]"),
-        ("x,label\n", {}, "no row with a value"),
-        ("", {}, "two or more columns"),
+        (PLAIN.replace(",,yes", ",,Yes"), {}, r"differ only in case or a full stop: \['Yes', 'yes'\]"),
+        ("x,label\n", {}, "no row below its header"),
+        ("x,label\n1,\n", {}, "no row with a value"),
+        ("", {}, "the table is empty"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_refused_with_its_place(text, options, message):
@@ -125,7 +145,7 @@ def test_a_column_is_found_in_any_case_unless_that_is_ambiguous():
 
 
 def test_stray_quotes_cannot_swallow_rows_but_a_cell_may_span_lines():
-    with pytest.raises(ValueError, match=r"Line 3 of table\.csv opens a quote"):
+    with pytest.raises(ValueError, match=r"Row 3 of table\.csv opens a quote"):
         read_table(csv('x,note,label\n1,a,0\n2,"b,1\n3,c,0\n4,"d,1\n5,e,0\n'), Columns("label"))
     assert read_table(csv('x,note,label\n1,"a,\nb",0\n2,c,1\n'), Columns("label")).y.tolist() == [0, 1]
 
@@ -212,8 +232,10 @@ def test_new_rows_keep_their_categories_when_pandas_has_made_numbers_of_them(peo
     path = csv(people.assign(city=[spelling.format(i % 3) for i in range(60)]).to_csv(index=False))
     data = ready(path, categorical="city")
     assert torch.equal(data.transform(pd.read_csv(path)), data.transform(path))
-    assert not data.transform(people.assign(city=[None, 9] * 30))[:, 1:4].any()
-    assert not data.transform(people.assign(city=None))[:, 1:4].any()
+    with pytest.warns(UserWarning, match="Column 'city': unknown values count as missing: '9'"):
+        assert not data.transform(people.assign(city=[None, 9] * 30))[:, 1:4].any()
+    with pytest.warns(UserWarning, match=r"columns \['city'\] have no value"):
+        assert not data.transform(people.assign(city=None))[:, 1:4].any()
 
 
 def test_a_continuous_target_is_standardized(people):
