@@ -1,11 +1,11 @@
 """The penalties that need only the weights or the logits: L2, DARC1 and LCNN."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lipreg.functional._squares import SumOfSquares
 from lipreg.functional._tensors import per_sample, precise, sum_of_squares
 from lipreg.internals.torch import own_parameters
 from lipreg.layers import is_sharded
@@ -56,7 +56,7 @@ def l2_penalty(weights: nn.Module | Tensor | Iterable[Tensor]) -> Tensor:
         else:
             whole.append(weight)
     if whole:
-        terms.append(_SumOfSquares.apply(*whole))
+        terms.append(SumOfSquares.apply(*whole))
     return sum(terms[1:], terms[0]) if terms else torch.zeros(())
 
 
@@ -84,17 +84,3 @@ def lcnn_penalty(logits: Tensor) -> Tensor:
         tensor(15.)
     """
     return sum_of_squares(per_sample(logits)) / len(logits)
-
-
-class _SumOfSquares(torch.autograd.Function):
-    """One graph node for all layers, whose only weight-sized tensors are the gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(*weights)
-        return torch.stack([sum_of_squares(weight) for weight in weights]).sum()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        factor = 2 * grads[0]
-        return tuple(weight * factor for weight in ctx.saved_tensors)
