@@ -3,8 +3,9 @@
 Whatever could be read in two ways raises `TypeError`: a guess would give a wrong number.
 """
 
+import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -62,7 +63,6 @@ class Call:
         Its input is the tensor that ``input_name`` names, or else the only one with a usual name, such as ``x`` or
         ``input_ids``, or else the first that is no time, mask or scalar, provided that no later one is larger.
         """
-        args, kwargs = tuple(map(_plain, args)), {name: _plain(value) for name, value in kwargs.items()}
         names = _Signature.of(model).positional
         arguments = [(index, names[index] if index < len(names) else str(index), v) for index, v in enumerate(args)]
         order = {name: index for index, name in enumerate(names)}
@@ -71,13 +71,13 @@ class Call:
         for key, name, value in arguments:
             if isinstance(value, Tensor):
                 tensors[name] = (key,), value
-            elif isinstance(value, dict):
+            elif isinstance(value, Mapping):
                 tensors |= {str(k): ((key, k), item) for k, item in value.items() if isinstance(item, Tensor)}
         if not tensors:
             kinds = abridged(type(value).__name__ for *_, value in arguments) or "nothing"
             raise TypeError(f"The model's input must be a tensor, but it would be called with {kinds}.")
         name = input_name or _input_among({name: tensor for name, (_, tensor) in tensors.items()})
-        return cls(args, kwargs, tensors[one_of("input_name", name, tensors)][0])
+        return cls(tuple(args), dict(kwargs), tensors[one_of("input_name", name, tensors)][0])
 
     @property
     def input(self) -> Tensor:
@@ -95,7 +95,7 @@ class Call:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """The call with the function applied to each of its tensors."""
-        args, kwargs = tree_map_only(Tensor, function, (self.args, dict(self.kwargs)))
+        args, kwargs = _mapped(function, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def rows(self, index: slice | Tensor) -> Self:
@@ -291,14 +291,28 @@ def _targets(items: Sequence[Any]) -> Tensor | None:
     return items[0] if items and isinstance(items[0], Tensor) else None
 
 
-def _plain(value: Any) -> Any:
-    """A mapping such as ``BatchEncoding`` as a dict, in which tensors can be found and replaced."""
-    return dict(value) if isinstance(value, Mapping) else value
+def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Unlike torch's pytrees, this also looks into mappings of other classes than dict."""
+
+    def convert(leaf: Tensor | Mapping[Any, Any]) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        return _updated(leaf, {key: _mapped(function, item) for key, item in leaf.items()})
+
+    return tree_map_only((Tensor, Mapping), convert, value)  # type: ignore[arg-type]
 
 
 def _replaced(container: Any, path: Path, value: Tensor) -> Any:
     key: Any = path[0]
     item = _replaced(container[key], path[1:], value) if path[1:] else value
     if isinstance(container, Mapping):
-        return {**container, key: item}
+        return _updated(container, {key: item})
     return (*container[:key], item, *container[key + 1 :])
+
+
+def _updated(mapping: Mapping[Any, Any], items: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """A changed copy of the same class, as a model may read a ``BatchEncoding`` by attribute."""
+    result = copy.copy(mapping) if isinstance(mapping, MutableMapping) else dict(mapping)
+    for key, item in items.items():
+        result[key] = item
+    return result

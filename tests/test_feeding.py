@@ -96,6 +96,13 @@ def test_the_given_input_fills_the_first_open_parameter():
     assert Call.around(f, {"x": X}, kwargs={"t": T}).input is X
 
 
+def test_a_mapping_keeps_its_class_and_is_not_changed():
+    call, _ = read_batch(lambda batch: 0, batch := UserDict(image=X, extra=C))
+    (changed,) = call.with_input(2 * X).map(torch.neg).args
+    assert (type(changed), changed["image"].mean(), changed["extra"].mean()) == (UserDict, -2, -1)
+    assert same(batch.values(), [X, C])
+
+
 def test_rows_are_taken_from_what_has_a_batch_axis():
     call = Call((X, torch.tensor(0.5)), {"c": C, "shared": torch.ones(7, 7)}).rows(slice(2))
     assert [tuple(each.shape) for each in (*call.args, *call.kwargs.values())] == [(2, 3), (), (2, 2), (7, 7)]

@@ -48,7 +48,8 @@ def layout(tags: Iterable[str], by: str, prefix: str = "") -> Layout:
         {'Training, by epoch': ['Loss']}
     """
     tags = list(tags)
-    groups = {"Training": SCORES, "Norm and bound": _bound_charts(tags), **_CHARTS}
+    # TensorBoard puts last a group that the first run lacks, so the bounds have none of their own.
+    groups = _CHARTS | {"Training": SCORES | _bound_charts(tags)}
     result: Layout = {}
     for group, charts in groups.items():
         for title, pattern in charts.items():
@@ -68,9 +69,9 @@ def _bound_charts(tags: list[str]) -> dict[str, str]:
         both = f"(operator_norm|bound)_{norm}/"
         layers = [tag.partition("/")[2] for tag in tags if tag.startswith(f"bound_{norm}/")]
         if len(layers) > _MOST_NAMES:
-            charts[f"All layers, {order_label(p)}"] = both
+            charts[f"All layers: {order_label(p)} norm and bound"] = both
         else:
-            charts |= {f"{layer}, {order_label(p)}": f"{both}{re.escape(layer)}$" for layer in layers}
+            charts |= {f"{layer}: {order_label(p)} norm and bound": f"{both}{re.escape(layer)}$" for layer in layers}
     return charts
 
 

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lipreg.callbacks import dashboard
 from lipreg.callbacks.constraint import ConstraintCallback
 from lipreg.callbacks.measuring import Measurer
+from lipreg.callbacks.penalty import Penalty
 from lipreg.internals.lightning import logs_hyperparameters, steps_logged, writes_hp_metric
 from lipreg.norms import order_name
 
@@ -128,9 +129,11 @@ def _settings(trainer: Any) -> dict[str, Any]:
         "constraint": ", ".join(f"{order_name(each.p)} {type(each).__name__}" for each in constraints) or "none",
         "bound": ", ".join(map(str, strengths)) or "none",
     }
+    penalties = [callback for callback in trainer.callbacks if isinstance(callback, Penalty)]
     for name in _PENALTIES:
-        if hasattr(trainer.lightning_module, f"{name}_weight"):
-            settings[f"{name}_weight"] = getattr(trainer.lightning_module, f"{name}_weight")
+        weights = [getattr(trainer.lightning_module, f"{name}_weight", None), *(getattr(p, name) for p in penalties)]
+        if given := [float(weight) for weight in weights if isinstance(weight, int | float)]:
+            settings[f"{name}_weight"] = sum(given)
     for owner in _owners_of_hyperparameters(trainer):
         settings |= owner.hparams_initial
     return settings

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from lipreg import ComplexityMonitor, L2Mixin, LipschitzProjection, SpectralNormalization
 from lipreg.callbacks import dashboard
+from lipreg.callbacks.penalty import Penalty
 
 
 class Silent(L.LightningModule):
@@ -109,10 +110,10 @@ def test_the_event_file_holds_the_measures_the_bounds_and_the_settings(default_h
     assert events.Images("complexity/norm_by_layer")[0].width > 500
 
     assert points(events, "bound_linf/net.3") == [(2, 1.5), (5, 1.5)]
-    assert {title: series for title, series in charts(events).items() if "bound" in title} == {
-        "Norm and bound, by epoch: net.0, l2": ["by_epoch/operator_norm_l2/net.0", "by_epoch/bound_l2/net.0"],
-        "Norm and bound, by epoch: net.3, l-inf": ["by_epoch/operator_norm_linf/net.3", "by_epoch/bound_linf/net.3"],
-    }
+    assert [series for title, series in charts(events).items() if "norm and bound" in title] == [
+        ["by_epoch/operator_norm_l2/net.0", "by_epoch/bound_l2/net.0"],
+        ["by_epoch/operator_norm_linf/net.3", "by_epoch/bound_linf/net.3"],
+    ]
 
     settings, columns = hparams(events)
     assert {"complexity/l2", "val/loss"} <= set(columns)
@@ -138,6 +139,12 @@ def test_testing_adds_nothing_to_the_curves_or_the_hparams():
     assert len(points(read(runner), "test/complexity/jacobian")) == 1
 
 
+def test_the_hparams_have_the_penalty_weights_of_mixins_and_callbacks():
+    assert hparams(read(fitted(ByStep())))[0]["l2_weight"].number_value == 0.1
+    events = read(fitted(Silent(), ComplexityMonitor(), Penalty(lcnn=0.25, module="net")))
+    assert hparams(events)[0]["lcnn_weight"].number_value == 0.25
+
+
 def test_two_monitors_share_one_dashboard():
     model = Model()
     model.other = nn.Linear(2, 2)
@@ -154,7 +161,7 @@ def test_a_word_in_another_tag_makes_no_chart():
 
 def test_many_bounded_layers_share_a_chart():
     layout = dashboard.layout([f"bound_l2/{index}" for index in range(100)], "step")
-    assert list(layout["Norm and bound, by step"]) == ["All layers, l2"]
+    assert list(layout["Training, by step"]) == ["All layers: l2 norm and bound"]
 
 
 @pytest.mark.parametrize("layers", [2, 100])
