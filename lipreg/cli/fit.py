@@ -12,6 +12,8 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from typing_extensions import override
 
+from lipreg.bounds import certify
+from lipreg.checks import number
 from lipreg.data import NoisyDataModule
 from lipreg.models.base import Architecture
 from lipreg.prediction import CHECKPOINT_KEY, describe
@@ -36,7 +38,8 @@ def run(arguments: list[str]) -> int:
             parser_kwargs={"prog": "lipreg fit", "exit_on_error": False},
         )
         if checkpoint := cli.config["ckpt_path"]:
-            _check_checkpoint(checkpoint, cli.model)
+            _load_weights(checkpoint, cli.model)
+        radii = _radii_to_certify(cli)
         strategy = cli.trainer.strategy
         strategy.checkpoint_io = _WithDescription(strategy.checkpoint_io, describe(cli.model, cli.datamodule))
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, weights_only=True)
@@ -45,15 +48,34 @@ def run(arguments: list[str]) -> int:
     saved = getattr(cli.trainer.checkpoint_callback, "best_model_path", None) or None
     if len(cli.datamodule.test):
         cli.trainer.test(cli.model, datamodule=cli.datamodule, ckpt_path=saved, weights_only=True)
-    if cli.trainer.is_global_zero and saved:
+    if not cli.trainer.is_global_zero:
+        return 0
+    if saved:
         print(f"Checkpoint: {saved}")
         print(f"Predict:    lipreg predict {shlex.quote(saved)} NEW_ROWS --out predictions.csv")
-    if cli.trainer.is_global_zero and cli.trainer.logger:
+    if cli.trainer.logger:
         print(f"Dashboard:  tensorboard --logdir {shlex.quote(str(cli.trainer.log_dir))}")
+    if radii:
+        if saved:
+            _load_weights(saved, cli.model)  # spawned processes hand back the last weights, not those that were kept
+        certificate = certify(cli.model.cpu().float(), cli.datamodule.test_dataloader(), p=2)
+        for radius in radii:
+            print(f"Certified test accuracy at l2 radius {radius:.4g}: {certificate.accuracy(radius):.2%}")
     return 0
 
 
-def _check_checkpoint(path: str, model: Architecture) -> None:
+def _radii_to_certify(cli: LightningCLI) -> list[float]:
+    """Return the radii, in the units of the model's input. What cannot be certified is refused before training."""
+    asked = cli.config["certify"]
+    can_certify = cli.datamodule.num_classes is not None and len(cli.datamodule.test) > 0
+    if asked is None:
+        return [cli.model.radius * thirds / 3 for thirds in (1, 2, 3)] if cli.model.radius and can_certify else []
+    if asked != [] and not can_certify:
+        raise ValueError("certify needs a target with classes, and test rows")
+    return [number("certify", radius) for radius in (asked if isinstance(asked, list) else [asked])]
+
+
+def _load_weights(path: str, model: Architecture) -> None:
     try:
         model.load_state_dict(torch.load(path, "cpu", weights_only=True)["state_dict"])
     except (UnpicklingError, EOFError, LookupError, RuntimeError) as error:
@@ -87,6 +109,11 @@ class _CLI(LightningCLI):
     @override
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to resume from.")
+        parser.add_argument(
+            "--certify",
+            type=float | list[float] | None,
+            help="The l2 radii at which to print the certified accuracy. By default thirds of the model's radius.",
+        )
         for name in ("input_shape", "num_classes"):
             parser.link_arguments("data", f"model.init_args.{name}", partial(_once_set_up, name), "instantiate")
 
@@ -97,7 +124,7 @@ def _once_set_up(name: str, data: NoisyDataModule) -> Any:
 
 
 class _Parser(LightningArgumentParser):
-    """Lightning 2.6 calls two things that jsonargparse 5 has renamed."""
+    """Lightning 2.6 uses two names that jsonargparse has deprecated, each of which would print a warning."""
 
     def instantiate_classes(self, config: Any) -> Any:
         return self.instantiate(config)

@@ -51,7 +51,7 @@ def read_like(source: Table, known: TableEncoder, decimal: str | None, keep: Seq
         _refuse_totals(table)
     features = DataFrame({name: _read_known(table[name], known, decimal) for name in names})
     if (empty := features.isna().all(axis=1)).any():
-        rank_zero_warn(f"{empty.sum()} rows have no value that the model uses, first row {empty.idxmax()}.")
+        rank_zero_warn(f"Row {empty.idxmax()} has no value that the model uses ({empty.sum()} such rows in all).")
     if len(empty := features.columns[features.isna().all()]):
         rank_zero_warn(f"The columns {list(empty)} have no value in any of the new rows.")
     return features, table[list(keep)]

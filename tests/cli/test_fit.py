@@ -8,8 +8,13 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+import yaml
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.cli import LightningCLI
 from torch.nn.functional import cross_entropy
 
+import lipreg
 from lipreg import NoisyDataModule, layer_norms
 from lipreg.cli import main
 from lipreg.models import MLP
@@ -71,6 +76,51 @@ def test_a_checkpoint_predicts_without_the_training_file(weights_only):
     assert predict(checkpoint, table)["prediction"].tolist() == pytest.approx(data.decode(model(data.transform(table))))
 
 
+@pytest.mark.parametrize(("options", "radii"), [([], [0.3, 0.6, 0.9]), (["--certify", "[0.05, 0.25]"], [0.05, 0.25])])
+def test_a_model_trained_for_a_radius_ends_with_its_certified_accuracy(options, radii, capsys):
+    linear = ["--model", "MLP", "--model.hidden", "[]", "--model.radius", "0.9", "--model.lr", "0.05"]
+    assert main(["fit", "--data.source", "digits", *linear, "--trainer.max_epochs", "2", *options]) == 0
+    (checkpoint,) = Path("runs").rglob("*.ckpt")
+    model, data = MLP.load_from_checkpoint(checkpoint).requires_grad_(False), NoisyDataModule("digits")
+    data.setup()
+    x, y = data.test[:]
+    weight, logits = model.network[-1].weight, model(x)
+    distances = (logits.gather(1, y[:, None]) - logits) / (weight[y, None] - weight).norm(dim=2)
+    nearest = distances.nan_to_num(np.inf).amin(1)
+    expected = [f"Certified test accuracy at l2 radius {r}: {(nearest > r).double().mean():.2%}" for r in radii]
+    assert capsys.readouterr().out.splitlines()[-len(radii) :] == expected
+    assert 0 < (nearest > radii[-1]).sum() < (nearest > radii[0]).sum()
+
+
+EXPORTS = {name: getattr(lipreg, name) for name in lipreg.__all__}
+CALLBACKS = [name for name, kind in EXPORTS.items() if isinstance(kind, type) and issubclass(kind, Callback)]
+SETTINGS = {
+    "ComplexityMonitor": {"every_n_epochs": 2},
+    "LipschitzProjection": {"bound": {"*.1": 0.5, "*": 2.0}, "p": "inf"},
+    "Penalty": {"l2": 0.01, "jacobian": 0.1},
+    "SpectralNormalization": {"scale": 2.0},
+}
+
+
+@pytest.mark.filterwarnings("ignore:LightningCLI's args parameter", "ignore:(?s).*deprecat")
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_stock_lightning_cli_trains_as_python_does_with_each_callback(name):
+    data, model = {"source": "digits"}, {"input_shape": [64], "num_classes": 10, "hidden": [8]}
+    trainer = {"max_steps": 3, "enable_checkpointing": False, "enable_progress_bar": False}
+    callback = {"class_path": f"lipreg.{name}", "init_args": SETTINGS[name]}
+    config = {"seed_everything": 0, "data": data, "model": model, "trainer": trainer | {"callbacks": [callback]}}
+    Path("run.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    cli = LightningCLI(MLP, NoisyDataModule, args=["fit", "--config", "run.yaml"])
+    saved = yaml.safe_load(Path(cli.trainer.log_dir, "config.yaml").read_text())
+    assert saved["trainer"]["callbacks"][0]["init_args"].items() >= SETTINGS[name].items()
+    assert any(type(found) is EXPORTS[name] for found in cli.trainer.callbacks)
+
+    seed_everything(0)
+    expected = MLP(**model)
+    Trainer(**trainer, callbacks=[EXPORTS[name](**SETTINGS[name])]).fit(expected, NoisyDataModule(**data))
+    torch.testing.assert_close(cli.model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -82,6 +132,8 @@ def test_a_checkpoint_predicts_without_the_training_file(weights_only):
         ("--config GOOD --model.lr -1", "lr"),
         ("--config GOOD --trainer.accumulate_grad_batches many", "many"),
         ("--config GOOD --trainer.max_epochs -5", "max_epochs"),
+        ("--config GOOD --certify -1", "certify must be a positive number"),
+        ("--config GOOD --certify 1 --data.task regression", "certify needs a target with classes"),
         ("--config GOOD --ckpt_path missing.ckpt", "missing.ckpt"),
         ("--config GOOD --ckpt_path broken.yaml", "broken.yaml"),
     ],

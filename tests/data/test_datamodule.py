@@ -100,6 +100,23 @@ def test_the_target_is_read_as_classes_or_as_continuous_and_can_be_decoded(y, ta
     assert data.decode(output) == pytest.approx([y[row] for row in rows], abs=1e-4)
 
 
+class WithoutFloat64(torch.Tensor):
+    """A stand-in for a tensor on Apple's MPS, which must be moved to the CPU before it is cast to float64."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.cpu:
+            return args[0].as_subclass(torch.Tensor)
+        assert function is not torch.Tensor.double
+        assert not any(argument is torch.float64 for argument in (*args, *(kwargs or {}).values()))
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def test_decoding_asks_no_device_for_float64():
+    data = ready(numbered([0.5, 2.5] * 10), val_split=0, test_split=0)
+    assert data.decode(torch.tensor([[-1.0], [2.0]]).as_subclass(WithoutFloat64)) == [0.5, 3.5]
+
+
 def test_npz_keeps_its_test_set_and_puts_channels_first():
     images = np.random.default_rng(0).integers(256, size=(30, 5, 6, 3), dtype=np.uint8)
     labels = np.arange(30)[:, None] % 2
