@@ -50,7 +50,7 @@ def main(
     parser.add_argument("--data-dir", help="where the data sets are, or are downloaded to")
     parser.add_argument("--source", help="an .npz file to use in place of the paper's data set")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="the parent of the studies' folders")
-    parser.add_argument("--workers", type=int, help="runs at once (default: one for each GPU, or else each core)")
+    parser.add_argument("--workers", type=int, help="runs at once (default: as the cores, GPUs and memory allow)")
     parser.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster")
     args = parser.parse_args()
 
@@ -66,6 +66,8 @@ def main(
             source=args.source or study.source,
             data_args={**study.data_args, **({"data_dir": args.data_dir} if args.data_dir else {})},
             title=f"{study.title} ({notes})" if notes else study.title,
+            scores=study.scores or (),  # the papers report clean accuracy alone
+            keep_model=False,
         )
         folder = args.out / "-".join(re.findall(r"[a-z0-9]+", study.title.lower()))
         results[name] = study.run(folder, workers=args.workers, ray=args.ray)

@@ -42,7 +42,8 @@ def contenders() -> Contenders:
 
 def study(source: Any, folder: str) -> None:
     methods = [dropout(DROPOUT), penalty("l2", L2_WEIGHT), projection("inf", fractions=[FRACTION])]
-    Study(source, {"data_dir": DATA_DIR}, methods, seeds=SEEDS, epochs=EPOCHS).run(folder, progress=False)
+    # The script, too, takes no score but accuracy.
+    Study(source, {"data_dir": DATA_DIR}, methods, seeds=SEEDS, epochs=EPOCHS, scores=()).run(folder, progress=False)
 
 
 def script(source: Any, folder: str) -> None:

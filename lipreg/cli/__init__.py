@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 import sys
+import warnings
 from collections.abc import Sequence
 
 from lipreg.cli.parser import build_parser
@@ -22,9 +23,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return fit.run(rest)
         if rest:
             parser.error(f"unrecognized arguments: {shlex.join(rest)}")
-        from lipreg.cli import studies
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"lipreg: warning: {message}", file=sys.stderr)
+            if options.command == "predict":
+                return _predict(options)
+            from lipreg.cli import studies
 
-        return studies.run(options)
+            return studies.run(options)
     except KeyboardInterrupt:
         print("\nlipreg: interrupted", file=sys.stderr)
         return 130
@@ -33,3 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print("lipreg: error:", *str(error).split(), file=sys.stderr)
         return 2
+
+
+def _predict(options: argparse.Namespace) -> int:
+    from lipreg.prediction import write_predictions
+
+    table = write_predictions(options.study, options.rows, options.out, keep=options.keep, decimal=options.decimal)
+    print(f"{len(table):,} predictions: {options.out}")
+    return 0

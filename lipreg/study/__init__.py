@@ -12,11 +12,13 @@ from lipreg.study.methods import (
     unregularized,
     vary,
 )
+from lipreg.study.network import OwnNetwork
 from lipreg.study.results import Results
 from lipreg.study.study import Study
 
 __all__ = [
     "Method",
+    "OwnNetwork",
     "Results",
     "Study",
     "batch_norm",

@@ -1,8 +1,8 @@
-"""A study's folder: its settings and a record of each run. Everything else in it is made from these."""
+"""A study's folder: its settings, a record of each run, and weights. Everything else in it is made from these."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from lipreg.checks import one_of
 from lipreg.files import write_whole
 from lipreg.norms import NORMS
 
-FORMAT = 1
+FORMAT = 2
+CONFIG_FILE = "model.yaml"
 
 Record = dict[str, Any]
 
@@ -27,43 +28,87 @@ _MANIFEST = {
     "about": {"rows": str},
     "settings": {"data": str, "noise": [_NUMBER], "seeds": int, "methods": [{"name": str, "candidates": [_CANDIDATE]}]},
 }
+_SINCE_FORMAT_2 = {
+    "sample": {"test_rows": int, "overlap": _NUMBER, "guess": _NUMBER},
+    "settings": {"select": str, "scores": [str], "test_noise": _NUMBER, "attack_radius": _NUMBER},
+}
+_MODEL = {"method": str, "strength": str, "noise": _NUMBER, "run": str, "epoch": int}
 
 
 class Folder:
-    """Reads and writes ``study.json`` and ``records/``. A file is either whole or absent, whenever a kill comes."""
+    """Reads and writes ``study.json``, ``records/`` and ``weights/``. A file is either whole or absent."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._manifest = self.path / "study.json"
 
-    def claim(self, manifest: Mapping[str, Any]) -> None:
-        """Start a study here, or continue one that has the same ``settings``."""
-        if self._manifest.exists():
-            stored, wanted = self.manifest()["settings"], manifest["settings"]
-            if changed := [key for key in wanted if json.dumps(stored.get(key)) != json.dumps(wanted[key])]:
+    @property
+    def holds_study(self) -> bool:
+        return self._manifest.exists()
+
+    def claim(self, manifest: Mapping[str, Any], fingerprints: Collection[str]) -> None:
+        """Start a study here, or continue one whose ``settings`` differ at most in having fewer seeds or methods.
+
+        Args:
+            fingerprints: What the ``data`` setting is for each number of seeds.
+        """
+        earlier = self.manifest() if self.holds_study else {}
+        if stored := earlier.get("settings"):
+            fixed = {key: value for key, value in manifest["settings"].items() if key not in ("seeds", "methods")}
+            if stored["data"] in fingerprints:
+                del fixed["data"]
+            if changed := [key for key, value in fixed.items() if json.dumps(stored.get(key)) != json.dumps(value)]:
                 raise FileExistsError(f"{self.path} holds a study with other {', '.join(changed)}: use another folder")
         elif self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             raise FileExistsError(f"{self.path} is not empty and holds no study: use another folder")
-        self.path.mkdir(parents=True, exist_ok=True)
-        write_whole(self._manifest, json.dumps({"format": FORMAT, **manifest}, indent=1))
+        self._write_manifest({**earlier, **manifest})
 
     def manifest(self) -> dict[str, Any]:
-        if not self._manifest.exists():
+        """The content of ``study.json``, with all that the latest format has. ``format`` stays the stored one."""
+        if not self.holds_study:
             raise FileNotFoundError(f"{self.path} holds no study: it has no {self._manifest.name}")
         with _naming_damage(self._manifest):
             manifest = _require({"format": int}, json.loads(self._manifest.read_bytes()))
-        if (found := manifest["format"]) != FORMAT:
-            raise ValueError(f"{self._manifest} has format {found}, but this version of lipreg reads format {FORMAT}")
+        if (found := manifest["format"]) not in (1, FORMAT):
+            raise ValueError(f"{self._manifest} has format {found}, but this lipreg reads formats 1 to {FORMAT}")
         with _naming_damage(self._manifest):
-            return _require(_MANIFEST, manifest)
+            _require(_MANIFEST, manifest)
+            shape = _SINCE_FORMAT_2 | ({"model": _MODEL} if "model" in manifest else {})
+            return _require(shape, _from_format_1(manifest) if found == 1 else manifest)
 
     def records(self) -> dict[str, Record]:
         """The record of each run that has ended, by the run's name."""
         return {file.stem: _read_record(file) for file in self.path.glob("records/[!.]*.json")}
 
     def save(self, name: str, record: Record) -> None:
-        (self.path / "records").mkdir(exist_ok=True)
+        """Store a record, and any ``weights`` that are in it as files of their own."""
+        for stage, content in record.pop("weights", {}).items():
+            write_whole(self.weights(f"{name}-{stage}"), content)
         write_whole(self.path / "records" / f"{name}.json", json.dumps(record))
+
+    def weights(self, name: str) -> Path:
+        return self.path / "weights" / f"{name}.safetensors"
+
+    def delete_weights_except(self, names: Collection[str]) -> None:
+        for file in self.path.glob("weights/*-seed*.safetensors"):
+            if file.stem not in names:
+                file.unlink()
+
+    def note_model(self, model: Mapping[str, Any]) -> None:
+        """Say in ``study.json`` which run the folder's model is."""
+        self._write_manifest(self.manifest() | {"model": model})
+
+    def _write_manifest(self, manifest: Mapping[str, Any]) -> None:
+        write_whole(self._manifest, json.dumps({**manifest, "format": FORMAT}, indent=1))
+
+
+def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had only the main score, and the sizes of the splits only as text."""
+    train, _, test = (int(part.split()[0].replace(",", "")) for part in manifest["about"]["rows"].split(", "))
+    classes = manifest["about"].get("classes")
+    sample = {"test_rows": test, "overlap": min(1.0, test / train), "guess": 1 / len(classes) if classes else 0.0}
+    scoring = {"select": manifest["score"], "scores": [], "test_noise": 0.5, "attack_radius": 0.15}
+    return manifest | {"sample": sample, "settings": manifest["settings"] | scoring}
 
 
 def _read_record(file: Path) -> Record:

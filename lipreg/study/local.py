@@ -90,7 +90,7 @@ def _run_in_pool(recipe: Recipe, jobs: Sequence[Job], workers: int) -> Outcomes:
     with lifeline, ProcessPoolExecutor(workers, context, _start_worker, arguments) as pool, parents_end:
         futures = {pool.submit(_work, job): job for job in jobs}
         for future in as_completed(futures):
-            yield futures[future], future.result()
+            yield futures.pop(future), future.result()
 
 
 def _start_worker(recipe: Recipe, numbers: SimpleQueue, lifeline: Connection, parents_end: Connection) -> None:

@@ -1,8 +1,9 @@
 """The methods that a study compares, as plain data that can be stored and sent to a worker."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import product
 from numbers import Real
 from typing import Any
@@ -133,6 +134,8 @@ def projection(
         raise TypeError(f"{key}s is a list of those to try: write {key}s=[{values!r}]")
     if bounds is None and options.get("relative"):
         raise ValueError("relative=True needs bounds: fractions are already relative, to the unconstrained run's norms")
+    if bounds is None and options.get("network"):
+        raise ValueError("network needs bounds: a fraction is a share of each layer's norm, not of the whole network's")
     shared = {"kind": "projection", "p": "inf" if p == math.inf else int(p), **options}
     return _constrained(f"Projection {order_label(p)}", [{**shared, key: _plain(value)} for value in values], key)
 
@@ -147,7 +150,7 @@ def default_methods(bounds: Sequence[float] | None = None) -> dict[str, Method]:
     """What a study compares unless told otherwise, by the names that ``lipreg study --methods`` takes.
 
     Args:
-        bounds: Absolute bounds for the projections, in place of fractions.
+        bounds: Absolute bounds for the projections and the clipping, in place of fractions.
     """
     return {
         "dropout": dropout(0.2, 0.5),
@@ -157,13 +160,39 @@ def default_methods(bounds: Sequence[float] | None = None) -> dict[str, Method]:
         "jacobian": penalty("jacobian", 1e-2, 1e-1, 1.0),
         "spectral-norm": spectral_normalization(1.0, 2.0),
         **{f"projection-l{p}": projection(p, bounds=bounds) for p in (1, 2, "inf")},
+        "clip-l2": projection(2, bounds=bounds, method="clip").named("Clipping l2"),
     }
 
 
+def from_plain(methods: Sequence[Mapping[str, Any]]) -> list[Method]:
+    """Undo ``dataclasses.asdict``."""
+    return [Method(method["name"], tuple(Candidate(**each) for each in method["candidates"])) for method in methods]
+
+
+def united(earlier: Sequence[Method], later: Sequence[Method]) -> list[Method]:
+    """The methods of both, and for a name that is in both, the strengths of both.
+
+    Raises:
+        FileExistsError: One name and strength mean two things.
+    """
+    by_name: dict[str, dict[str, Candidate]] = {}
+    for method in (*earlier, *later):
+        for candidate in method.candidates:
+            first = by_name.setdefault(method.name, {}).setdefault(candidate.label, candidate)
+            if json.dumps(asdict(first)) != json.dumps(asdict(candidate)):
+                name = f"{method.name} {candidate.label}".strip()
+                raise FileExistsError(f"the folder holds other methods under the name {name!r}: rename with .named()")
+    return [Method(name, tuple(candidates.values())) for name, candidates in by_name.items()]
+
+
+def constraint_args(constraint: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a candidate's callback. A fraction stands in for the bound that it will set."""
+    return {"bound" if key == "fraction" else key: value for key, value in constraint.items() if key != "kind"}
+
+
 def build_constraint(constraint: Mapping[str, Any], **changes: Any) -> Any:
-    """The callback that a candidate's ``constraint`` describes. A fraction stands in for the bound that it will set."""
-    arguments = {"bound" if key == "fraction" else key: value for key, value in constraint.items()} | changes
-    return CONSTRAINTS[arguments.pop("kind")](**arguments)
+    """The callback that a candidate's ``constraint`` describes."""
+    return CONSTRAINTS[constraint["kind"]](**constraint_args(constraint) | changes)
 
 
 def _constrained(name: str, constraints: Sequence[Mapping[str, Any]], strength: str) -> Method:

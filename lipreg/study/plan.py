@@ -44,6 +44,15 @@ class Trial(NamedTuple):
     candidate: Candidate
     run: Run
 
+    @property
+    def stage(self) -> str:
+        """The epoch of the run that counts, as its record names it."""
+        return "best" if self.candidate.early_stopping else "last"
+
+    @property
+    def weights_name(self) -> str:
+        return f"{self.run.name}-{self.stage}"
+
 
 def trials(methods: Sequence[Method], noise: Sequence[float], seeds: int) -> Iterator[Trial]:
     for method, level in product(methods, noise):

@@ -21,25 +21,30 @@ from lipreg.data import NoisyDataModule
 from lipreg.layers import Layer, find_layers
 from lipreg.models.base import Architecture
 from lipreg.study.methods import build_constraint
+from lipreg.study.network import Builder, OwnNetwork, is_architecture, own_network_args
 from lipreg.study.plan import Run
+from lipreg.study.scores import Scoring
 
-ARCHITECTURES = {
-    name: model for name, model in vars(models).items() if isinstance(model, type) and issubclass(model, Architecture)
-}
+ARCHITECTURES = {name: model for name, model in vars(models).items() if is_architecture(model)}
 TRAINING_BYTES_PER_VALUE = 16  # in float32: the value, its gradient, and Adam's two moments or a penalty's two passes
 SMALL_RUN_BYTES, SMALL_RUNS_PER_GPU = 2**28, 4  # with a CUDA context each, they take about 3 GB
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The data, the model and the Trainer's settings. Each worker gets it once."""
+    """The data, the model, the Trainer's settings and the scores. Each worker gets it once."""
 
     data: NoisyDataModule
-    model: type[Architecture]
+    model: Builder
     model_args: Mapping[str, Any]
     trainer_args: Mapping[str, Any]
     epochs: int
     threads: int
+    scoring: Scoring
+
+    @property
+    def has_own_network(self) -> bool:
+        return not is_architecture(self.model)
 
     @property
     def may_use_gpu(self) -> bool:
@@ -51,7 +56,11 @@ class Recipe:
         return torch.cuda.device_count() if self.may_use_gpu else 0
 
     def build(self, run: Run, data: NoisyDataModule) -> Architecture:
-        return self.model(data.input_shape, data.num_classes, **{**self.model_args, **run.model_args})  # type: ignore[arg-type]
+        model: Any = self.model
+        arguments = {**self.model_args, **run.model_args}
+        if self.has_own_network:
+            model, arguments = OwnNetwork, own_network_args(model, arguments)
+        return model(data.input_shape, data.num_classes, **arguments)
 
     def trainer(self, callbacks: Sequence[Callback] = (), worker: int = 0, logger: Any = False) -> Trainer:
         defaults: dict[str, Any] = {

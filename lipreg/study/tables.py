@@ -1,14 +1,20 @@
 """What a study found: every run, the strengths that validation chose, and their test results."""
 
+import math
 import os
+import shlex
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lipreg.study.folder import Folder, Record
-from lipreg.study.methods import Candidate, Method
+from lipreg.prediction import MODEL_FILE
+from lipreg.study.folder import CONFIG_FILE, Folder, Record
+from lipreg.study.gains import paired_gains
+from lipreg.study.methods import early_stopping, from_plain, unregularized
 from lipreg.study.plan import SPLITS, Trial, trials
+from lipreg.study.scores import SCORES
+from lipreg.study.verdict import verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,7 +22,7 @@ if TYPE_CHECKING:
 
 def snapshot(trial: Trial, record: Record) -> dict[str, Any]:
     """What was measured on the weights that count for this trial. Empty unless its run finished."""
-    return record.get("best" if trial.candidate.early_stopping else "last", {})
+    return record.get(trial.stage, {})
 
 
 class Tables:
@@ -26,6 +32,9 @@ class Tables:
         path: The folder.
         manifest: The content of ``study.json``.
         score: ``"accuracy"``, or ``"r2"`` for a continuous target.
+        scores: That one, and the further scores that were measured on the test split.
+        select: The score on which validation chooses.
+        baselines: The names of the unregularized method and of early stopping.
         trials: Each trial with its run's record, in the order of `runs`.
     """
 
@@ -35,7 +44,11 @@ class Tables:
         self.manifest = folder.manifest()
         self.score: str = self.manifest["score"]
         settings, records = self.manifest["settings"], folder.records()
-        methods = [Method(m["name"], tuple(Candidate(**c) for c in m["candidates"])) for m in settings["methods"]]
+        self.scores: list[str] = [self.score, *settings["scores"]]
+        self.select: str = settings["select"]
+        methods = from_plain(settings["methods"])
+        plain = unregularized().candidates, early_stopping().candidates
+        self.baselines: list[str] = [method.name for method in methods if method.candidates in plain]
         self.trials: list[tuple[Trial, Record]] = [
             (trial, records.get(trial.run.name, {"status": "pending"}))
             for trial in trials(methods, settings["noise"], settings["seeds"])
@@ -45,12 +58,13 @@ class Tables:
     def runs(self) -> "pd.DataFrame":
         """A row for each method, strength, noise level and seed: the content of ``runs.csv``.
 
-        ``selected`` marks the strength with the best validation score, then loss. Each seed chooses on its own,
-        because one seed's validation rows may be another's test rows.
+        ``selected`` marks the strength that is best on validation in ``select``, then in loss. Each seed chooses on
+        its own, because one seed's validation rows may be another's test rows.
         """
         import pandas as pd
 
-        unknown = {f"{split}_{metric}": float("nan") for metric in (self.score, "loss") for split in SPLITS}
+        columns = [f"{split}_{metric}" for metric in (self.score, "loss") for split in SPLITS]
+        unknown = dict.fromkeys([*columns, f"val_{self.select}", *(f"test_{name}" for name in self.scores)], math.nan)
         runs = pd.DataFrame(
             {
                 "method": trial.method,
@@ -64,9 +78,8 @@ class Tables:
             }
             for trial, record in self.trials
         ).astype({"epoch": "Int64"})
-        ranked = runs[runs["status"] == "finished"].sort_values(
-            [f"val_{self.score}", "val_loss"], ascending=[False, True]
-        )
+        finished = runs[runs["status"] == "finished"]
+        ranked = finished.assign(rank=self._rank(finished)).sort_values(["rank", "val_loss"])
         runs.insert(5, "selected", runs.index.isin(ranked.drop_duplicates(["method", "noise", "seed"]).index))
         return runs.assign(
             run=[trial.run.name for trial, _ in self.trials],
@@ -74,8 +87,38 @@ class Tables:
             seconds=[record.get("seconds") for _, record in self.trials],
         )
 
+    @cached_property
+    def gains(self) -> "pd.DataFrame":
+        """Each method's paired ``gain`` on test data over the better ``baseline``: the content of ``gains.csv``.
+
+        All intervals from ``low`` to ``high`` hold at once with 95% confidence. A gain is ``clear`` if ``low`` is
+        above zero, and the method has finished every seed and clearly beats guessing. A lower error is a gain.
+        """
+        return paired_gains(self.runs[self.runs["selected"]], self.baselines, self.scores, self.manifest["sample"])
+
+    @property
+    def verdict(self) -> list[str]:
+        """What the gains show, in a few sentences."""
+        return verdict(self.gains)
+
+    def chosen(self, method: str, noise: float) -> "pd.DataFrame":
+        """The rows of `runs` that validation chose for a method at one noise level: one for each finished seed."""
+        runs = self.runs
+        return runs[runs["selected"] & (runs["method"] == method) & (runs["noise"] == noise)]
+
+    def mean_curves(self, runs: "pd.DataFrame") -> "pd.DataFrame":
+        """Each logged tag by epoch, as the mean over these rows of `runs`, up to the earliest epoch that counts."""
+        import pandas as pd
+
+        histories = (self.trials[row][1]["history"] for row in runs.index)
+        curves = pd.concat(pd.DataFrame({tag: dict(points) for tag, points in each.items()}) for each in histories)
+        return curves.groupby(level=0).mean().loc[: runs["epoch"].min()]
+
     def summary(self) -> "pd.DataFrame":
-        """A row for each noise level and method: the mean and the standard deviation over seeds of its chosen runs."""
+        """A row for each noise level and method: means over seeds of its chosen runs, and ``test_std``.
+
+        ``train``, ``val`` and ``test`` are the main score. ``rank`` is lowest for the best on validation in ``select``.
+        """
         import pandas as pd
 
         rows = []
@@ -91,7 +134,9 @@ class Tables:
                         "seeds": len(chosen),
                         **{split: values.mean() for split, values in scores.items()},
                         "test_std": scores["test"].std(),
-                        "published": self.manifest["published"].get(method, float("nan")),
+                        **{name: chosen[f"test_{name}"].mean() for name in self.scores[1:]},
+                        "rank": self._rank(chosen).mean(),
+                        "published": self.manifest["published"].get(method, math.nan),
                     }
                 )
         return pd.DataFrame(rows)
@@ -100,38 +145,71 @@ class Tables:
         """The summary as text. A star marks the best validation score among the methods with the most seeds."""
         import pandas as pd
 
-        def show(values: "pd.Series", prefix: str = "") -> "pd.Series":
-            scale, digits = (100, 2) if self.score == "accuracy" else (1, 4)
-            return values.map(lambda value: "" if pd.isna(value) else f"{prefix}{scale * value:.{digits}f}")
+        def show(column: str, score: str = self.score) -> "pd.Series":
+            return summary[column].map(SCORES[score].show)
 
         summary = self.summary()
         # A method that lost some seeds has a mean over other splits, and only over its lucky runs.
-        comparable = summary["val"].where(summary["seeds"] == summary.groupby("noise")["seeds"].transform("max"))
-        is_best = comparable == comparable.groupby(summary["noise"]).transform("max")
+        comparable = summary["rank"].where(summary["seeds"] == summary.groupby("noise")["seeds"].transform("max"))
+        is_best = comparable == comparable.groupby(summary["noise"]).transform("min")
         table = pd.DataFrame(
             {
                 "Noise": summary["noise"].map("{:g}".format),
                 "Method": summary["method"] + is_best.map({True: " *", False: ""}),
                 "Chosen strength": summary["strength"],
                 "Seeds": summary["seeds"].astype(str),
-                "Train": show(summary["train"]),
-                "Validation": show(summary["val"]),
-                "Test": show(summary["test"]) + show(summary["test_std"], " +/- "),
+                "Train": show("train"),
+                "Validation": show("val"),
+                "Test": show("test") + show("test_std").map(lambda spread: spread and f" +/- {spread}"),
+                **{SCORES[name].heading: show(name, name) for name in self.scores[1:]},
             }
         )
-        return table.assign(Paper=show(summary["published"])) if self.manifest["published"] else table
+        return table.assign(Paper=show("published")) if self.manifest["published"] else table
 
     @property
     def caption(self) -> str:
         """How to read the table."""
         score = "Accuracy in percent" if self.score == "accuracy" else "R-squared"
-        return f"{score}: mean +/- standard deviation over seeds. * is the best on validation data."
+        return (
+            f"{score}: mean +/- standard deviation over seeds. * leads {SCORES[self.select].phrase} in validation, "
+            "which may be chance. A strength such as 0.5x is a share of each layer's unconstrained norm. Where seeds "
+            "chose different strengths, the number that chose each is in brackets."
+        )
+
+    @property
+    def model(self) -> dict[str, Any] | None:
+        """The ``method``, ``strength``, ``noise``, ``run`` and ``epoch`` of the folder's model, if it holds one."""
+        return self.manifest.get("model") if (self.path / MODEL_FILE).exists() else None
+
+    def model_note(self) -> str:
+        """Which model the folder holds, if any."""
+        if not (model := self.model):
+            reason = ": it has format 1, which kept no weights" if self.manifest["format"] == 1 else ""
+            return f"This folder holds no model{reason}."
+        method = "the unregularized network" if model["method"] == "None" else model["method"]
+        strength = model["strength"] and f" at {model['strength']}"
+        noise = f" and noise {model['noise']:g}" if len(self.manifest["settings"]["noise"]) > 1 else ""
+        return f"The model is the best on validation data: {method}{strength}, from seed 0{noise}."
+
+    def model_commands(self) -> dict[str, str]:
+        """The commands that use the model and that train it again, by what they do."""
+        if not self.model:
+            return {}
+        path = self.path.absolute() if str(self.path).startswith("-") else self.path
+        rows = "new_rows.csv" if "target" in self.manifest["settings"]["data_args"] else "new_rows.npz"
+        return {
+            "Predict": shlex.join(["lipreg", "predict", str(path), rows, "--out", "predictions.csv"]),
+            "Train again": shlex.join(["lipreg", "fit", "--config", str(path / CONFIG_FILE)]),
+        }
 
     def problems(self) -> list[str]:
         """A line for each reason that kept runs from finishing."""
         runs = self.runs[self.runs["status"] != "finished"].drop_duplicates("run")
         counts = Counter(zip(runs["status"], runs["error"], strict=True))
         return [f"{count} {status}" + (error and f": {error}") for (status, error), count in counts.items()]
+
+    def _rank(self, runs: "pd.DataFrame") -> "pd.Series":
+        return -SCORES[self.select].sign * runs[f"val_{self.select}"]
 
 
 def _tally(labels: list[str]) -> str:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -15,6 +16,7 @@ from lipreg.callbacks.monitor import ComplexityMonitor
 from lipreg.data import NoisyDataModule
 from lipreg.functional import complexity
 from lipreg.layers import find_layers
+from lipreg.models.base import Architecture
 from lipreg.norms import Gain, order_name
 from lipreg.study.folder import Record
 from lipreg.study.methods import build_constraint
@@ -26,10 +28,17 @@ COMPLEXITY_ROWS = 256
 
 
 class Job(NamedTuple):
-    """A run, whether to measure its best epoch as well as its last, and what was measured on its reference."""
+    """What a worker is asked to do.
+
+    Attributes:
+        keep_best: Whether to measure the run's best epoch as well as its last.
+        keep_weights: Whether the record brings the measured ``weights`` back, as safetensors files by stage.
+        reference: What was measured on the run's reference.
+    """
 
     run: Run
     keep_best: bool
+    keep_weights: bool
     reference: Mapping[str, Any] | None
 
 
@@ -72,11 +81,16 @@ def _train(recipe: Recipe, job: Job, worker: int) -> Record:
         "bounds": dict(constraints[0].bounds) if constraints else {},
         "batch_norms": [layer.name for layer in find_layers(model) if isinstance(layer.operator, Gain)],
         "history": {tag: list(values.items()) for tag, values in history.values.items()},
-        "last": {"epoch": trainer.current_epoch, **_measure(recipe, model, data, worker)},
+        "weights": {},
     }
+    stages = {"last": (trainer.current_epoch, _copy_weights(model))}
     if job.keep_best:
-        model.load_state_dict(watch.best_weights)
-        record["best"] = {"epoch": watch.best_epoch, **_measure(recipe, model, data, worker)}
+        stages["best"] = watch.best_epoch, watch.best_weights
+    for stage, (epoch, weights) in stages.items():
+        model.load_state_dict(weights)
+        record[stage] = {"epoch": epoch, **_measure(recipe, model, data, worker)}
+        if job.keep_weights:
+            record["weights"][stage] = safetensors.torch.save(weights)
     return record
 
 
@@ -91,7 +105,7 @@ def _constraints(job: Job, model: LightningModule) -> list[Any]:
     return [build_constraint(job.run.constraint, bound=bound)]
 
 
-def _measure(recipe: Recipe, model: LightningModule, data: NoisyDataModule, worker: int) -> dict[str, Any]:
+def _measure(recipe: Recipe, model: Architecture, data: NoisyDataModule, worker: int) -> dict[str, Any]:
     """The scores on each whole split, the complexity measures on a sample of the test split, and the layers' norms."""
     metrics: dict[str, float] = {}
     for split in SPLITS:
@@ -103,7 +117,15 @@ def _measure(recipe: Recipe, model: LightningModule, data: NoisyDataModule, work
     model.to(trainer.strategy.root_device, torch.promote_types(model.dtype, torch.float32)).eval()
     x, y = data.test[:COMPLEXITY_ROWS]
     totals, norms = complexity(model, [(x.to(model.device, model.dtype), y.to(model.device))])
+    if recipe.scoring.scores:
+        clean = recipe.data.variant(noise=0.0, seed=data.seed) if data.noise else data
+        metrics |= recipe.scoring.measure(model, clean, data.val.y)
     return {"metrics": metrics | totals, "norms": norms}
+
+
+def _copy_weights(model: LightningModule) -> dict[str, torch.Tensor]:
+    """Each in dense memory of its own, as safetensors requires, also where the model ties two."""
+    return {name: value.to("cpu", copy=True).contiguous() for name, value in model.state_dict().items()}
 
 
 def _under(prefix: str, trainer: Trainer) -> dict[str, float]:
@@ -147,4 +169,4 @@ class _Watch(Callback):
         rank = scores["r2" if "r2" in scores else "accuracy"], -scores["loss"]
         if self.keep_best and (rank > self.best_rank or not self.best_weights):
             self.best_rank, self.best_epoch = rank, epoch
-            self.best_weights = {name: value.to("cpu", copy=True) for name, value in pl_module.state_dict().items()}
+            self.best_weights = _copy_weights(pl_module)

@@ -52,7 +52,9 @@ def test_each_experiment_runs_and_prints_the_paper_beside_its_result(name, monke
     assert EXPECTED[name] in printed
     assert "paper" in printed.lower()
     (folder,) = Path("runs/benchmarks").iterdir()
-    assert set(Results(folder).runs["status"]) == {"finished"}
+    results = Results(folder)
+    assert set(results.runs["status"]) == {"finished"}
+    assert (results.scores, results.model) == (["accuracy"], None)
 
 
 @pytest.mark.parametrize("name", MODULES)

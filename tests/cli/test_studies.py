@@ -14,7 +14,9 @@ import pytest
 from lipreg.cli import main, studies
 from lipreg.study import Results, default_methods
 
-STUDY = shlex.split("study table.csv --target kind --drop id --hidden 8 --methods dropout projection-linf --seeds 2")
+STUDY = shlex.split(
+    "study table.csv --target kind --drop id --hidden 8 --methods dropout projection-linf --seeds 2 --scores accuracy"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -28,29 +30,62 @@ def table():
 @pytest.fixture(autouse=True)
 def no_page(monkeypatch):
     monkeypatch.setattr("lipreg.study.report.write_page", lambda results: None)
+    monkeypatch.setattr("lipreg.study.report.write_dashboard", lambda results: None)
 
 
 def test_the_demo_shows_every_method_and_can_be_run_twice(monkeypatch, capsys):
-    short = replace(studies.demo(), epochs=1, seeds=1, model_args={"hidden": (8,)})
+    short = replace(studies.demo(), epochs=1, seeds=1, model_args={"hidden": (8,)}, scores=())
     monkeypatch.setattr(studies, "demo", lambda: short)
     assert main(["demo"]) == 0
     first = capsys.readouterr()
     assert all(method.name in first.out for method in default_methods().values())
     assert "100%" in first.err
     (folder,) = Path("runs").iterdir()
-    assert f"tensorboard --logdir {folder / 'tensorboard'}" in first.out
+    assert f"tensorboard --logdir {folder / 'dashboard'}" in first.out
     assert main(["demo"]) == 0
     assert capsys.readouterr().out == first.out
 
 
 def test_options_reach_the_study_and_the_printed_command_is_quoted(capsys):
-    assert main([*STUDY, "--epochs", "1", "--bounds", "4", "--bounds", "2", "--noise", "0.5", "--out", "my $runs"]) == 0
-    assert shlex.split(capsys.readouterr().out.splitlines()[-1])[-1] == str(Path("my $runs/tensorboard"))
+    options = shlex.split("--noise-kind label --select loss --accelerator cpu --test-noise 2 --attack-radius 0.1")
+    assert (
+        main(
+            [*STUDY, "--epochs", "1", "--bounds", "4", "--bounds", "2", "--noise", "0.5", *options, "--out", "my $runs"]
+        )
+        == 0
+    )
+    assert shlex.split(capsys.readouterr().out.splitlines()[-1])[-1] == str(Path("my $runs/dashboard"))
     results = Results("my $runs")
     assert results.manifest["about"]["input"] == ["size"]
+    settings = results.manifest["settings"]
+    assert (settings["data_args"]["noise_kind"], settings["trainer_args"]) == ("label", {"accelerator": "cpu"})
+    assert (settings["select"], settings["test_noise"], settings["attack_radius"]) == ("loss", 2, 0.1)
     assert set(results.runs["noise"]) == {0.5}
     assert {"4", "2"} < set(results.runs["strength"])
     assert results.trials[-1][1]["bounds"] == {"network.1": 2.0, "network.3": 2.0}
+
+
+@pytest.mark.parametrize("target", ["kind", "price"])
+def test_two_commands_lead_from_a_spreadsheet_to_predictions(target, capsys):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"size": random.normal(50, 10, 220), "city": random.choice(["Graz", "Lyon"], 220)})
+    price = 1000 + 20 * table["size"] + 300 * (table["city"] == "Graz")
+    truth = price if target == "price" else pd.Series(np.where(price > 2150, "dear", "cheap"))
+    table.assign(**{target: truth})[:200].to_excel("sales.xlsx", index=False)
+    table[["city", "size"]][200:].to_excel("new.xlsx", index=False)
+
+    quickly = "--methods l2 --hidden 16 --lr 0.05 --epochs 10 --seeds 1 --workers 1"
+    assert main(shlex.split(f"study sales.xlsx --target {target} --out sales {quickly}")) == 0
+    assert "lipreg predict sales new_rows.csv --out predictions.csv" in capsys.readouterr().out
+    Path("sales.xlsx").unlink()
+    assert main(shlex.split("predict sales new.xlsx --out predictions.csv")) == 0
+
+    predictions, truth = pd.read_csv("predictions.csv"), truth[200:].to_numpy()
+    if target == "price":
+        assert np.abs(predictions["prediction"] - truth).mean() < 0.25 * price.std()
+    else:
+        assert list(predictions) == ["prediction", "probability_cheap", "probability_dear"]
+        assert (predictions["prediction"] == truth).mean() >= 0.9
 
 
 def test_a_study_in_which_nothing_finishes_has_status_1(capsys):
@@ -96,6 +131,10 @@ def test_a_killed_study_leaves_no_worker_and_resumes_to_the_same_table(request):
         ("study digits --bounds 0", "positive"),
         ("study digits --bounds 4 --methods spectral-norm", "--bounds is for the projections"),
         ("study digits --model VGG19", "shape"),
+        ("study digits --select r2", "attacked_accuracy"),
+        ("study digits --model json:nothing", "json:nothing"),
+        ("study digits --noise 2 --noise-kind label", "noise"),
+        ("predict . table.csv", "neither a study"),
         ("study digits --hidden -3", "-3"),
     ],
 )

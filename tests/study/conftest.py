@@ -18,6 +18,7 @@ def tiny():
         noise=[1.0],
         seeds=2,
         epochs=4,
+        scores=(),
     )
 
 
@@ -25,3 +26,4 @@ def tiny():
 def no_page(monkeypatch):
     """Drawing takes longer than a tiny study's training."""
     monkeypatch.setattr("lipreg.study.report.write_page", lambda results: None)
+    monkeypatch.setattr("lipreg.study.report.write_dashboard", lambda results: None)

@@ -71,5 +71,5 @@ def test_workers_start_afresh_where_autograd_does_not_survive_a_fork(tiny, monke
         """No new process can import this."""
 
     monkeypatch.setattr("torch.autograd.backward", refuse)
-    results = tiny(methods=[], seeds=1, model=Local).run(workers=2)
+    results = tiny(methods=[], seeds=1, model=Local, keep_model=False).run(workers=2)
     assert results.runs["status"].tolist() == ["finished", "finished"]

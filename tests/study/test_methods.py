@@ -45,6 +45,7 @@ def test_numpy_grids_can_be_stored():
         (lambda: projection(3), "1, 2 or 'inf'"),
         (lambda: projection(1, fractions=[-0.5]), "positive"),
         (lambda: projection(1, relative=True), "needs bounds"),
+        (lambda: projection(1, network=True), "needs bounds"),
         (lambda: projection(1, bounds=4), r"write bounds=\[4\]"),
         (lambda: projection(1, bounds={"Linear": 4}), "bounds is a list"),
         (lambda: spectral_normalization(conv="flat"), "reshape"),

@@ -1,17 +1,23 @@
-"""These read ``format_1``, a folder as the first release wrote it. A new format adds a folder, and edits none."""
+"""These read ``format_1`` and ``format_2``, folders as lipreg wrote them. A new format adds one, and edits none."""
 
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from sklearn.datasets import make_classification
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.hparams import metadata
 
-from lipreg.study import Results, dropout
+from lipreg.prediction import predict
+from lipreg.study import Results, Study, dropout, projection
+from lipreg.study.events import write_dashboard
 from lipreg.study.folder import Folder
+from lipreg.study.scores import FURTHER_SCORES
 from lipreg.study.training import failure
 
 
@@ -42,9 +48,35 @@ def test_the_first_format_is_read_and_reported(stored):
     assert all(pdf.startswith(b"%PDF") and b"Type3" not in pdf for pdf in figures.values())
 
 
+def test_the_first_format_says_that_it_holds_no_model(stored):
+    assert "holds no model: it has format 1" in str(Results(stored))
+    with pytest.raises((ValueError, OSError), match="no model"):
+        predict(stored, [[0.0] * 6])
+
+
+@pytest.mark.usefixtures("no_page")
+def test_the_first_format_is_extended_with_its_runs_and_scores(stored):
+    before = Results(stored).runs
+    source = make_classification(200, 6, random_state=0)
+    study = Study(source, methods=[], model_args={"hidden": (8,)}, epochs=2, seeds=2)
+    for _ in range(2):
+        results = study.run(stored, workers=1)
+    assert (results.manifest["format"], results.scores, len(results.runs)) == (2, ["accuracy"], 8)
+    pd.testing.assert_frame_equal(results.runs.query("seed == 0").reset_index(drop=True), before)
+
+
+def test_the_second_format_gives_its_gains_and_its_predictions():
+    results = Results(Path(__file__).with_name("format_2"))
+    assert results.runs["status"].tolist() == ["finished"] * 6
+    assert results.gains["metric"].tolist() == [f"test_{name}" for name in ("accuracy", *FURTHER_SCORES["accuracy"])]
+    assert results.gains["low"].notna().all()
+    rows = pd.DataFrame({"city": ["Graz", "Lyon"], "size": [2.0, -2.0]})
+    assert predict(results.path, rows)["prediction"].tolist() == ["big", "small"]
+
+
 def test_a_later_format_is_refused(stored):
-    edit(stored / "study.json", lambda manifest: manifest.update(format=2))
-    with pytest.raises(ValueError, match=r"has format 2, .* reads format 1"):
+    edit(stored / "study.json", lambda manifest: manifest.update(format=3))
+    with pytest.raises(ValueError, match=r"has format 3, .* reads formats 1 to 2"):
         Results(stored)
 
 
@@ -140,16 +172,19 @@ def test_users_text_stays_text_and_the_page_stands_alone(tiny):
     table = pd.DataFrame(x[:, :2], columns=["=1+1", "<b>"]).assign(**{"<script>": [("<i>", "&amp;")[i] for i in y]})
     names = ["=1+1", r"../<script>$\oops$"]
     methods = [dropout(0.1 * i, 0.5).named(name) for i, name in enumerate(names, 1)]
-    study = tiny(source=table, data_args={"target": "<script>"}, methods=methods, noise=[0, 1], seeds=1, epochs=1)
-    study.run("out", workers=1)
+    study = tiny(source=table, data_args={"target": "<script>"}, methods=methods, noise=[0, 1], seeds=2, epochs=1)
+    study.run("<i>out", workers=1)
 
-    page = Page(Path("out/report.html"))
+    page = Page(Path("<i>out/report.html"))
     assert not page.tags & {"script", "b", "i", "link"}
     assert all(text in page.text for text in ["data: <script>", "<b>", "<i>", "&amp;", *names])
-    assert len(page.addresses) == 4
+    assert len(page.addresses) == 5
     assert all(address.startswith("data:image/svg+xml") for address in page.addresses)
-    assert set(pd.read_csv("out/runs.csv")["method"]) == {"No regularizer", "Early stopping", "'=1+1", names[1]}
-    assert len(list(Path("out/tensorboard").iterdir())) == 6
+    assert set(pd.read_csv("<i>out/runs.csv")["method"]) == {"No regularizer", "Early stopping", "'=1+1", names[1]}
+    assert set(pd.read_csv("<i>out/gains.csv")["method"]) == {"'=1+1", names[1]}
+    assert "lipreg predict '<i>out' new_rows.csv" in page.text
+    assert "lipreg fit --config '<i>out/model.yaml'" in page.text
+    assert len(list(Path("<i>out/tensorboard").iterdir())) == 6
 
 
 @pytest.mark.usefixtures("no_page")
@@ -163,3 +198,22 @@ def test_tensorboard_has_the_curves_and_the_hparams(tiny):
     content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     hparams = metadata.parse_session_start_info_plugin_data(content).hparams
     assert (hparams["method"].string_value, hparams["noise"].number_value) == ("Dropout", 1.0)
+
+
+@pytest.mark.usefixtures("no_page")
+def test_the_dashboard_has_a_mean_line_for_each_method_and_data_in_every_chart(tiny):
+    results = tiny(methods=[projection("inf", fractions=[0.01, 1.0])]).run(workers=1)
+    write_dashboard(results)
+    folders = sorted((results.path / "dashboard").iterdir())
+    assert [folder.name for folder in folders] == ["01-none", "02-early-stopping", "03-projection-l-inf-chosen-1x"]
+    for folder in folders:
+        events = EventAccumulator(str(folder)).Reload()
+        layout = layout_pb2.Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
+        charts = [chart.multiline.tag for category in layout.category for chart in category.chart]
+        assert charts
+        for patterns in charts:
+            tags = [tag for tag in events.Tags()["scalars"] if any(re.match(pattern, tag) for pattern in patterns)]
+            assert tags
+            assert not any(tag.startswith("result/") for tag in tags)
+    chosen = results.runs.query("method == 'Projection l-inf' and selected")
+    assert events.Scalars("val/accuracy")[-1].value == pytest.approx(chosen["val_accuracy"].mean())

@@ -13,7 +13,7 @@ from sklearn.datasets import make_regression
 
 from lipreg import LipschitzProjection, NoisyDataModule, layer_norms
 from lipreg.models import MLP
-from lipreg.study import Results, batch_norm, default_methods, dropout, projection, unregularized, vary
+from lipreg.study import Results, batch_norm, default_methods, dropout, early_stopping, projection, unregularized, vary
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -78,7 +78,10 @@ def test_the_callers_state_is_left_alone(tiny):
 
 def test_every_default_method_changes_a_regression(tiny):
     methods = [replace(method, candidates=method.candidates[:1]) for method in default_methods().values()]
-    results = tiny(source=make_regression(200, 4, random_state=0), methods=methods, noise=0, seeds=1).run(workers=1)
+    results = tiny(source=make_regression(200, 4, random_state=0), methods=methods, noise=0, seeds=1, scores=None).run(
+        workers=1
+    )
+    assert results.runs["test_r2"][0] > results.runs["test_noisy_r2"][0] > 0.5
     assert results.runs["test_r2"][0] > 0.9
     assert results.runs["test_loss"][1:].nunique() == len(methods) + 1
     assert "R-squared" in str(results)
@@ -155,6 +158,23 @@ def test_a_finished_study_trains_nothing_again(tiny, finished, monkeypatch):
     pd.testing.assert_frame_equal(again.runs, finished.runs)
 
 
+def test_more_seeds_and_methods_extend_a_folder_to_what_one_study_gives(tiny, finished):
+    tiny(methods=[dropout(0.3)], seeds=1).run("out", workers=1)
+    kept = {file: file.stat().st_mtime_ns for file in Path("out/records").iterdir()}
+    tiny(methods=[projection("inf", fractions=[0.5])], seeds=2).run("out", workers=1)
+    results = tiny(methods=[], seeds=1).run("out", workers=1)  # asking for less takes nothing away
+    pd.testing.assert_frame_equal(untimed(results), untimed(finished), check_exact=True)
+    assert results.model == finished.model
+    assert kept == {file: file.stat().st_mtime_ns for file in kept}
+
+
+def test_a_new_strength_joins_its_method_and_a_run_is_repeated_only_for_its_best_epoch(tiny):
+    tiny(methods=[dropout(0.3)], seeds=1).run("out", workers=1)
+    runs = tiny(methods=[dropout(0.1), dropout(0.3) + early_stopping()], seeds=1).run("out", workers=1).runs
+    assert runs["strength"].tolist() == ["", "", "0.3", "0.1", "0.3"]
+    assert runs["test_accuracy"].notna().all()
+
+
 def content(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
@@ -163,9 +183,11 @@ def content(folder):
     "change",
     [
         {"epochs": 5},
-        {"seeds": 3},
         {"noise": [2.0]},
-        {"methods": [dropout(0.4)]},
+        {"methods": [projection("inf", fractions=[0.5], method="clip")]},
+        {"select": "loss"},
+        {"scores": ["calibration_error"]},
+        {"test_noise": 1.0},
         {"model_args": {"hidden": (8,)}},
         {"data_args": {"batch_size": 16}},
         {"trainer_args": {"precision": "bf16-mixed"}},
@@ -202,7 +224,13 @@ def test_a_folder_with_other_files_is_refused(tiny):
         ({"noise": [np.nan]}, "noise must be"),
         ({"noise": []}, "noise must be"),
         ({"model": "ResNet"}, "choose from .*MLP"),
-        ({"model": torch.nn.Linear}, "or subclass one"),
+        ({"model": torch.nn.Linear, "model_args": {}}, r"Linear\(\(6,\), 2\) must build a network"),
+        ({"model": lambda shape, classes: torch.nn.Linear(6, 3), "model_args": {}}, r"shape \(2, 2\)"),
+        ({"model": lambda shape, classes: torch.nn.Linear(6, 2), "model_args": {}}, "dropout"),
+        ({"select": "r2"}, "select must be 'accuracy', "),
+        ({"scores": ["attack"]}, "attacked_accuracy"),
+        ({"attack_radius": 0}, "attack_radius must be"),
+        ({"data_args": {"noise_kind": "label"}, "noise": [0, 2]}, "noise"),
         ({"model_args": {"hidden": np.array([4])}}, r"model_args is stored as JSON.*array\(\[4\]\)"),
         ({"trainer_args": {"max_epochs": 3}}, "cannot set max_epochs"),
         ({"methods": ["dropout"]}, "methods must be like"),

@@ -1,4 +1,4 @@
-"""The figures of both papers, drawn from any study's results at the width of a printed page."""
+"""The gains and the figures of both papers, drawn from any study's results at the width of a printed page."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -14,6 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from lipreg.norms import NORMS, order_label
+from lipreg.study.scores import SCORES
 from lipreg.study.tables import Tables, snapshot
 
 STYLE = {
@@ -31,8 +32,8 @@ STYLE = {
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "text.parse_math": False,  # names are the user's text
 }
-# Two greys for the baselines, then Paul Tol's muted scheme, which colour-blind readers can tell apart.
-COLORS = "#000000 #888888 #ddcc77 #88ccee #44aa99 #117733 #999933 #332288 #cc6677 #aa4499 #882255".split()  # noqa: SIM905
+# Two greys for the baselines, then Paul Tol's muted scheme and his orange, which colour-blind readers can tell apart.
+COLORS = "#000000 #888888 #ddcc77 #88ccee #44aa99 #117733 #999933 #332288 #cc6677 #aa4499 #882255 #ee7733".split()  # noqa: SIM905
 MARKERS = "ox^v<>sDPX*h"
 
 Styles = Mapping[str, Mapping[str, Any]]
@@ -49,18 +50,45 @@ def plates(results: Tables) -> Iterator[Plate]:
     """Each figure for which there are results."""
     if not results.runs["selected"].any():
         return
-    yield Plate(
-        "complexity",
-        "Performance and complexity",
-        "Sharma et al.'s six panels: mean and standard deviation over seeds, at the chosen strengths.",
-        complexity(results),
+    if results.gains["low"].notna().any():
+        caption = "Each method's gain on test data, with its interval. Right of the line is better; green is clear."
+        yield Plate("gains", "Gains over the better baseline", caption, gains(results))
+    caption = (
+        "Sharma et al.'s six panels: mean and standard deviation over seeds, at the chosen strengths. (a) is the score "
+        "and (f) the loss on test data. The others are lower for a simpler network: (b) the L2 term sums the squared "
+        "weights; (c) DARC1 is the largest mean size of any one output; (d) LCNN is the mean squared length of the "
+        "outputs; (e) Jacobian is the mean squared slope of the outputs against the inputs."
     )
+    yield Plate("complexity", "Performance and complexity", caption, complexity(results))
     if figure := strengths(results):
         caption = "After Gouk et al.'s Figure 1. A bound such as 0.5x is a share of each layer's unconstrained norm."
         yield Plate("strengths", "Performance against strength", caption, figure)
-    caption = "After Gouk et al.'s Figure {}: means over seeds, at the chosen strengths."
+    caption = (
+        "After Gouk et al.'s Figure {}: means over seeds, at the chosen strengths. The thick lines are the baselines."
+    )
     yield Plate("norms", "Operator norm of each dense and convolution layer", caption.format(2), norms(results))
     yield Plate("curves", "Learning curves", caption.format(3), curves(results))
+
+
+def gains(results: Tables) -> Figure:
+    """A panel of intervals for each score, at the lowest and the highest noise level."""
+    levels, methods = _extreme_levels(results), results.gains["method"].unique().tolist()
+    figure, axes = _grid(len(levels), len(results.scores), sharey=True, height=0.6 + 0.19 * len(methods))
+    for row, noise in zip(axes, levels, strict=True):
+        for axis, name in zip(row, results.scores, strict=True):
+            score, level = SCORES[name], f", noise {noise:g}" if len(levels) > 1 else ""
+            scale, unit = (100, " (points)") if score.is_share else (1, "")
+            for gain in results.gains[
+                (results.gains["noise"] == noise) & (results.gains["metric"] == f"test_{name}")
+            ].itertuples():
+                color = "#117733" if gain.clear else "0.55"
+                place, width = methods.index(gain.method), scale * (gain.high - gain.gain)
+                axis.errorbar(scale * gain.gain, place, xerr=width, color=color, marker="o")
+            axis.axvline(0, color="black", linewidth=0.8)
+            axis.set(title=score.heading + level, xlabel=f"Gain{unit}")
+    axes[0, 0].set_yticks(range(len(methods)), methods)
+    axes[0, 0].set_ylim(len(methods) - 0.5, -0.5)
+    return figure
 
 
 def complexity(results: Tables) -> Figure:
@@ -144,9 +172,9 @@ def norms(results: Tables) -> Figure:
             means = {
                 method: pd.DataFrame(
                     pd.Series(snapshot(trial, record)["norms"][norm]).drop(record["batch_norms"])
-                    for trial, record in trials
+                    for trial, record in (results.trials[index] for index in runs.index)
                 ).mean()
-                for method, trials in chosen.items()
+                for method, runs in chosen.items()
             }
             for method, mean in means.items():
                 axis.plot(range(1, len(mean) + 1), mean, **styles[method])
@@ -168,10 +196,10 @@ def curves(results: Tables) -> Figure:
     }
     figure, axes = _grid(len(levels), 3)
     for row, noise in zip(axes, levels, strict=True):
+        means = {method: results.mean_curves(runs) for method, runs in _chosen(results, noise).items()}
         for axis, (tag, title) in zip(row, panels.items(), strict=True):
-            for method, trials in _chosen(results, noise).items():
-                last = min(snapshot(*trial)["epoch"] for trial in trials)
-                mean = pd.DataFrame(dict(record["history"][tag]) for _, record in trials).mean().loc[:last]
+            for method, by_tag in means.items():
+                mean = by_tag[tag].dropna()
                 axis.plot(mean * (1 if tag.endswith("loss") else scale), markevery=[-1], **styles[method])
             axis.set(title=f"{title}, noise {noise:g}", xlabel="Epoch")
             axis.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
@@ -179,10 +207,10 @@ def curves(results: Tables) -> Figure:
     return figure
 
 
-def _chosen(results: Tables, noise: float) -> dict[str, list[Any]]:
-    """Each method's selected trials at one noise level, with their records."""
-    runs = results.runs[results.runs["selected"] & (results.runs["noise"] == noise)]
-    return {str(method): [results.trials[i] for i in rows.index] for method, rows in runs.groupby("method", sort=False)}
+def _chosen(results: Tables, noise: float) -> dict[str, pd.DataFrame]:
+    """The chosen runs of each method that has any at this noise level."""
+    methods = results.runs["method"].unique()
+    return {method: runs for method in methods if not (runs := results.chosen(method, noise)).empty}
 
 
 def _extreme_levels(results: Tables) -> list[float]:
@@ -198,14 +226,15 @@ def _score(results: Tables) -> tuple[str, float]:
 def _styles(results: Tables) -> Styles:
     methods = results.runs.loc[results.runs["selected"], "method"].unique()
     colors = COLORS if len(methods) > 7 else [COLORS[i] for i in (0, 1, 8, 7, 4, 2, 9)]  # a few stay far apart
+    in_front = {"linewidth": 2.2, "markersize": 5, "zorder": 3}  # or the lines of the other methods would cover them
     return {
-        method: {"color": color, "marker": marker}
+        method: {"color": color, "marker": marker, **(in_front if method in results.baselines else {})}
         for method, color, marker in zip(methods, cycle(colors), cycle(MARKERS), strict=False)
     }
 
 
-def _grid(rows: int, columns: int, sharey: bool = False) -> tuple[Figure, np.ndarray]:
-    figure = Figure(figsize=(7.2, 0.5 + rows * (2.0 if columns == 3 else 2.6)), layout="constrained")
+def _grid(rows: int, columns: int, sharey: bool = False, height: float | None = None) -> tuple[Figure, np.ndarray]:
+    figure = Figure(figsize=(7.2, 0.5 + rows * (height or (2.0 if columns == 3 else 2.6))), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, sharey=sharey)
 
 
