@@ -1,4 +1,4 @@
-"""The Jacobian, L2, DARC1 and LCNN penalties."""
+"""The penalties: the Jacobian in every fourth update, L2 on wide layers, the callback, WGAN-GP and token inputs."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -6,82 +6,108 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.speed import cases
 from benchmarks.speed.cases import Case
 from benchmarks.speed.harness import Contenders, Row, adds, faster, multiple
 from lipreg import functional
+from lipreg.callbacks.penalty import Penalty
 from lipreg.models import Classifier
 
 STRENGTH = 1e-4
-
-Forward = Callable[[nn.Module, Tensor], tuple[Tensor, Tensor]]
-
-CHEAP: dict[str, Callable[[nn.Module, Tensor], Tensor]] = {
-    "L2": lambda network, logits: functional.l2_penalty(network),
-    "DARC1": lambda network, logits: functional.darc1_penalty(logits),
-    "LCNN": lambda network, logits: functional.lcnn_penalty(logits),
-}
+EVERY = 4
 
 
-def by_autograd(network: nn.Module, x: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
-    """The Jacobian penalty in straightforward PyTorch: one random direction, or a loop over the classes."""
-    logits = network(x := x.detach().requires_grad_())
-    signs = torch.empty_like(logits).random_(2) * 2 - 1
-    directions = [signs * one_hot for one_hot in torch.eye(logits.shape[1])] if exact else [signs]
-    gradients = [torch.autograd.grad(logits, x, direction, create_graph=True)[0] for direction in directions]
-    return logits, torch.stack([gradient.square().sum() for gradient in gradients]).sum() / len(x)
-
-
-def steps(case: Case, forwards: dict[str, Forward]) -> Contenders:
+def steps(network: nn.Module, losses: dict[str, Callable[[], Tensor]], count: int = 1) -> Contenders:
     """They share one network, so that none has better luck with memory than another."""
-    network, (x, y) = case.network(), case.batch()
     optimizer = cases.adam(network)
 
-    def step(forward: Forward) -> None:
-        optimizer.zero_grad()
-        logits, penalty = forward(network, x)
-        (F.cross_entropy(logits, y.random_(10)) + STRENGTH * penalty).backward()
-        optimizer.step()
+    def run(loss: Callable[[], Tensor]) -> None:
+        for _ in range(count):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
 
-    plain = cases.training_step(case, network, optimizer)
-    return {name: partial(step, forward) for name, forward in forwards.items()} | {"plain step": plain}
-
-
-def cheap_forward(name: str, network: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-    logits = network(x)
-    return logits, CHEAP[name](network, logits)
+    return {name: partial(run, loss) for name, loss in losses.items()}
 
 
-def fits(case: Case, count: int, name: str) -> Contenders:
-    penalized = Classifier(case.network())
-    setattr(penalized, f"{name.lower()}_weight", STRENGTH)
+def mixin_steps(case: Case, settings: dict[str, float], count: int) -> Contenders:
+    model, (x, y) = Classifier(case.network(), **settings), case.batch()  # type: ignore[arg-type]
+
+    def penalized() -> Tensor:
+        logits, penalty = model.penalized_forward(x)
+        return F.cross_entropy(logits, y.random_(10)) + penalty
+
+    return steps(model, {"lipreg": penalized, "plain step": lambda: F.cross_entropy(model(x), y.random_(10))}, count)
+
+
+def callback_fits(case: Case, count: int, name: str, every: int = 1) -> Contenders:
+    weight, mixed = {name: STRENGTH}, Classifier(case.network(), jacobian_every_n_steps=every)
+    setattr(mixed, f"{name}_weight", STRENGTH)
+    callback = Penalty(**weight, jacobian_every_n_steps=every)  # type: ignore[arg-type]
     return {
-        "lipreg": cases.fit(case, count, penalized),
+        "lipreg": cases.fit(case, count, Classifier(case.network()), callback),
+        "mixin": cases.fit(case, count, mixed),
         "plain fit": cases.fit(case, count, Classifier(case.network())),
     }
 
 
+def critic_steps() -> Contenders:
+    """A DCGAN critic on 32 real and 32 generated images of 32x32."""
+    blocks = [(nn.Conv2d(a, b, 4, 2, 1), nn.LeakyReLU(0.2)) for a, b in ((3, 64), (64, 128), (128, 256))]
+    critic = nn.Sequential(*(layer for block in blocks for layer in block), nn.Flatten(), nn.Linear(4096, 1))
+    real, fake = torch.randn(2, 32, 3, 32, 32)
+
+    def by_hand() -> Tensor:
+        points = fake.lerp(real, torch.rand(len(real), 1, 1, 1)).requires_grad_()
+        (gradient,) = torch.autograd.grad(critic(points).sum(), points, create_graph=True)
+        return (gradient.flatten(1).norm(dim=1) - 1).square().mean()
+
+    return steps(critic, {"lipreg": partial(functional.gradient_penalty, critic, real, fake), "by hand": by_hand})
+
+
+def token_steps() -> Contenders:
+    """Two transformer blocks of width 256 classify 16 texts of 64 tokens."""
+    blocks = [nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(1000, 256), *blocks, nn.Flatten(), nn.Linear(64 * 256, 10))
+    tokens, y, body = torch.randint(1000, (16, 64)), torch.randint(10, (16,)), model[1:]
+
+    def loss(logits: Tensor, term: Tensor | float = 0.0) -> Tensor:
+        return F.cross_entropy(logits, y.random_(10)) + STRENGTH * term
+
+    def by_hand() -> Tensor:
+        with sdpa_kernel(SDPBackend.MATH):
+            logits = body(vectors := model[0](tokens))
+        (gradient,) = torch.autograd.grad(logits, vectors, torch.randn_like(logits).sign(), create_graph=True)
+        return loss(logits, gradient.square().sum() / len(tokens))
+
+    return steps(
+        model,
+        {
+            "lipreg": lambda: loss(*functional.jacobian_forward(model, tokens)),
+            "by hand": by_hand,
+            "plain step": lambda: loss(model(tokens)),
+        },
+    )
+
+
 def rows() -> Iterator[Row]:
-    small = [cases.SMALL_MLP, cases.MLP_2K, cases.SHALLOW, cases.PLAIN_CNN]
-    every = [*small, cases.VGG19, cases.WRN, *cases.UNTUNED]
-    for case in every:
-        forwards: dict[str, Forward] = {
-            "lipreg": functional.jacobian_forward,
-            "plain autograd": partial(by_autograd, exact=False),
-        }
-        targets = [multiple("plain step", 2), faster("plain autograd")]
-        if case in small:  # on the others it takes tens of seconds and many GiB
-            forwards["exact loop"] = partial(by_autograd, exact=True)
-            targets.append(faster("exact loop", 5))
-        yield Row("Jacobian penalty, function", case.name, partial(steps, case, forwards), tuple(targets), rounds=3)
-    for name in CHEAP:
-        for case in every:
-            contenders = partial(steps, case, {"lipreg": partial(cheap_forward, name)})
-            yield Row(f"{name} penalty, function", case.name, contenders, (adds("plain step", 0.03),))
-    for name in ("Jacobian", *CHEAP):
-        target = multiple("plain fit", 2) if name == "Jacobian" else adds("plain fit", 0.03)
-        for case, count in ((cases.SMALL_MLP, 200), (cases.MLP_2K, 20), (cases.SHALLOW, 100), (cases.UNTUNED[0], 3)):
-            yield Row(
-                f"{name} penalty, mixin", f"{case.name}, {count} steps", partial(fits, case, count, name), (target,)
-            )
+    sparse = {"jacobian_weight": STRENGTH, "jacobian_every_n_steps": EVERY}
+    for case in (cases.SMALL_MLP, cases.MLP_2K, cases.SHALLOW, cases.PLAIN_CNN, cases.UNTUNED[0]):
+        contenders = partial(mixin_steps, case, sparse, EVERY)
+        yield Row("Jacobian in every fourth step", case.name, contenders, (multiple("plain step", 1.35),), rounds=3)
+    for case in (cases.MLP_2K, cases.MLP_4K):
+        contenders = partial(mixin_steps, case, {"l2_weight": STRENGTH}, 1)
+        yield Row("L2 penalty on wide dense layers", case.name, contenders, (adds("plain step", 0.05),), rounds=9)
+    for name, case, count, every, target in (
+        ("jacobian", cases.SMALL_MLP, 200, EVERY, multiple("plain fit", 1.35)),
+        ("jacobian", cases.SHALLOW, 60, EVERY, multiple("plain fit", 1.35)),
+        ("l2", cases.MLP_2K, 12, 1, adds("plain fit", 0.05)),
+    ):
+        label = f"{name}{' in every fourth step' * (every > 1)}, {case.name}, {count} steps"
+        yield Row(
+            "Penalty callback", label, partial(callback_fits, case, count, name, every), (target, multiple("mixin"))
+        )
+    yield Row("Gradient penalty", "DCGAN critic", critic_steps, (faster("by hand"),))
+    yield Row("Jacobian at the embeddings", "transformer", token_steps, (multiple("plain step"), faster("by hand")))

@@ -180,4 +180,4 @@ class _Watch:
 
 def _depends_on(loss: Tensor, network: nn.Module) -> bool:
     parameters = set(network.parameters())
-    return any(getattr(node, "variable", None) in parameters for node in nodes_between(loss))
+    return any(getattr(node, "variable", None) in parameters for node in nodes_between([loss]))

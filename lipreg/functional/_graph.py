@@ -8,16 +8,18 @@ from torch import Tensor
 from lipreg.internals.torch import tree_leaves
 
 
-def nodes_between(outputs: Any, inputs: Any = ()) -> Iterator[Any]:
-    """Each node that the outputs depend on, short of those that made the inputs. Both may be nested collections."""
+def nodes_between(outputs: Iterable[Any], inputs: Iterable[Any] = ()) -> Iterator[Any]:
+    """Each node that the outputs depend on, short of those that made the inputs. Both may hold nested collections."""
     pending, seen = list(_makers(outputs)), {None, *_makers(inputs)}
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            pending.extend(parent for parent, _ in node.next_functions)
+            pending += [parent for parent, _ in node.next_functions]
             yield node
 
 
-def _makers(values: Any) -> Iterable[Any]:
-    return (value.grad_fn for value in tree_leaves(values) if isinstance(value, Tensor))
+def _makers(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        leaves = [value] if isinstance(value, Tensor) else tree_leaves(value)
+        yield from (leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor))

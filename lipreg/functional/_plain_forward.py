@@ -39,7 +39,7 @@ def forward_with_term(
             value = term(outputs, inputs)
     if not learning:
         return tree_map_only(Tensor, Tensor.detach, result), value
-    for node in nodes_between((outputs, result), (call.args, dict(call.kwargs))):
+    for node in nodes_between([outputs, result], [*call.args, *call.kwargs.values()]):
         if saves_through_hooks(node):
             _run_within(kernels, node)
     if sharded := [module for module in modules if hasattr(type(module), "unshard")]:

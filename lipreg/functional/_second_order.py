@@ -8,7 +8,7 @@ Below, `g` is the gradient that reached a layer's output, `value` is the one tha
 input `x`, and `t` is the penalty's gradient with respect to `value`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -18,12 +18,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lipreg.functional._graph import nodes_between
+from lipreg.functional._tensors import is_large
 from lipreg.internals.torch import saved_by, saves_through_hooks
 
 aten = torch.ops.aten
 
 
-def input_gradients(outputs: Tensor, inputs: Sequence[Tensor], directions: Iterable[Tensor]) -> list[Sequence[Tensor]]:
+def input_gradients(
+    outputs: Tensor, inputs: Sequence[Tensor], directions: Iterable[Tensor]
+) -> Iterator[Sequence[Tensor]]:
     """The gradient of the outputs along each direction. While gradients are on, it can be differentiated in turn."""
     if not (outputs.requires_grad and all(x.requires_grad for x in inputs)):
         raise ValueError(
@@ -33,13 +36,14 @@ def input_gradients(outputs: Tensor, inputs: Sequence[Tensor], directions: Itera
     learning = torch.is_grad_enabled()
     gradient = partial(torch.autograd.grad, retain_graph=True, create_graph=learning, materialize_grads=len(inputs) > 1)
     with ExitStack() as hooks:
-        for node in nodes_between(outputs, inputs) if learning else ():
+        for node in nodes_between([outputs], inputs) if learning else ():
             name = type(node).__name__
             if rule := _RULES.get(name):
                 hooks.enter_context(node.register_hook(partial(rule.hook, node)))
             elif name.startswith(_ONCE_DIFFERENTIABLE):
                 hooks.enter_context(node.register_hook(partial(_explain_missing_derivative, name)))
-        return [gradient(outputs, inputs, each.reshape(outputs.shape).to(outputs.dtype)) for each in directions]
+        for direction in directions:
+            yield gradient(outputs, inputs, direction.reshape(outputs.shape).to(outputs.dtype))
 
 
 def _explain_missing_derivative(name: str, results: tuple[Tensor | None, ...], grads: Any) -> None:
@@ -62,30 +66,57 @@ class _Rule(torch.autograd.Function):
 
     tensors: tuple[str, ...]
     settings: tuple[str, ...] = ()
+    position = 0  # of `value` among the node's results
 
     @classmethod
-    def suits(cls, node: Any) -> bool:
+    def suits(cls, node: Any, value: Tensor) -> bool:
         return True
 
     @classmethod
     def hook(cls, node: Any, results: tuple[Tensor | None, ...], grads: tuple[Tensor, ...]) -> tuple[Any, ...]:
-        value, *others = results
+        value = results[cls.position]
         if (
             type(value) is not Tensor  # none, or a subclass with rules of its own
             or value.is_complex()
             or saves_through_hooks(node)  # activation checkpointing gives each saved tensor out only once
-            or not cls.suits(node)
+            or not cls.suits(node, value)
         ):
             return results
         settings = [saved_by(node, name) for name in cls.settings]
         tensors = [saved_by(node, name) for name in cls.tensors]
-        return cls.apply((value.detach(), settings), grads[0], *tensors), *others
+        value = cls.apply((value.detach(), settings), grads[0], *tensors)
+        return *results[: cls.position], value, *results[cls.position + 1 :]
 
     @staticmethod
     def forward(ctx: Any, constants: tuple[Tensor, list[Any]], *tensors: Tensor) -> Tensor:
         value, ctx.settings = constants
         ctx.save_for_backward(*tensors)
         return value
+
+
+class _Dense(_Rule):
+    """Autograd's gradient for the weight is a view, so the loss's gradient is added to it in yet another tensor."""
+
+    tensors = ("mat2",)
+
+    @classmethod
+    def suits(cls, node: Any, value: Tensor) -> bool:
+        return is_large(saved_by(node, "mat2"))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (t,), (g, matrix) = grads, ctx.saved_tensors
+        _, needs_g, needs_matrix = ctx.needs_input_grad
+        out = None if torch.is_grad_enabled() or not needs_matrix else torch.empty_like(matrix)
+        return None, t @ matrix if needs_g else None, torch.mm(t.T, g, out=out) if needs_matrix else None
+
+
+class _DenseWithBias(_Dense):
+    position = 1
+
+    @classmethod
+    def suits(cls, node: Any, value: Tensor) -> bool:
+        return super().suits(node, value) and saved_by(node, "alpha") == 1
 
 
 class _Convolution(_Rule):
@@ -118,7 +149,7 @@ class _BatchNorm(_Rule):
     tensors = ("input", "weight", "result1", "result2")
 
     @classmethod
-    def suits(cls, node: Any) -> bool:
+    def suits(cls, node: Any, value: Tensor) -> bool:
         return saved_by(node, "training") and saved_by(node, "weight") is not None
 
     @staticmethod
@@ -147,6 +178,40 @@ class _BatchNorm(_Rule):
         return None, for_g, for_x, for_gamma, None, None
 
 
+class _PiecewiseLinear(_Rule):
+    """The derivative for `x` is zero. Autograd fills a tensor with those zeros, and adds it to the loss's gradient."""
+
+    @classmethod
+    def suits(cls, node: Any, value: Tensor) -> bool:
+        return is_large(value)
+
+
+class _ReLU(_PiecewiseLinear):
+    tensors = ("result",)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, aten.threshold_backward(grads[0], ctx.saved_tensors[1], 0), None
+
+
+class _LeakyReLU(_PiecewiseLinear):
+    tensors = ("self",)
+    settings = ("negative_slope",)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, aten.leaky_relu_backward(grads[0], ctx.saved_tensors[1], *ctx.settings, False), None
+
+
+class _MaxPool(_PiecewiseLinear):
+    tensors = ("result1",)  # the position of each maximum
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        positions = ctx.saved_tensors[1]
+        return None, grads[0].flatten(-2).gather(-1, positions.flatten(-2)).view(positions.shape), None
+
+
 class _Hardsigmoid(_Rule):
     """Autograd has no formula at all, and MobileNetV3 needs one."""
 
@@ -158,9 +223,14 @@ class _Hardsigmoid(_Rule):
 
 
 _RULES: dict[str, type[_Rule]] = {
+    "MmBackward0": _Dense,
+    "AddmmBackward0": _DenseWithBias,
     "ConvolutionBackward0": _Convolution,
     "NativeBatchNormBackward0": _BatchNorm,
     "CudnnBatchNormBackward0": _BatchNorm,
+    "ReluBackward0": _ReLU,
+    "LeakyReluBackward0": _LeakyReLU,
+    "MaxPool2DWithIndicesBackward0": _MaxPool,
     "HardsigmoidBackward0": _Hardsigmoid,
 }
 _ONCE_DIFFERENTIABLE = ("ScaledDotProduct", "CudnnRnn", "MiopenRnn", "CompiledFunction")

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipreg.functional._tensors import sum_of_squares
-
-_LARGE = 2**17  # entries; for fewer, the hooks cost more than the tensor that they save
+from lipreg.functional._tensors import is_large, sum_of_squares
 
 
 def accumulating_pass() -> int | None:
@@ -21,11 +19,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 
 class SumOfSquares(torch.autograd.Function):
-    """One graph node for all layers.
-
-    On a CPU, a new tensor of a wide layer's size comes from the operating system page by page, which costs several
-    times the arithmetic. So wherever nothing can tell the difference, the gradient is added to `.grad` in place.
-    """
+    """One graph node for all layers. Where nothing can tell the difference, it adds to a large `.grad` in place."""
 
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> Tensor:
@@ -46,8 +40,7 @@ def _can_add_in_place(weight: Tensor) -> bool:
     return (
         not (torch.compiler.is_compiling() or torch.is_grad_enabled())
         and type(weight) is nn.Parameter
-        and weight.numel() >= _LARGE
-        and weight.is_cpu
+        and is_large(weight)
         and weight.requires_grad
         and weight.dtype in (torch.float32, torch.float64)
         and not has_gradient_hooks(weight)

@@ -3,6 +3,17 @@
 import torch
 from torch import Tensor
 
+_LARGE = 2**17  # entries
+
+
+def is_large(tensor: Tensor) -> bool:
+    """Whether a hook that saves a temporary of this size pays off.
+
+    On a CPU such a tensor comes from the operating system page by page, which costs several times the arithmetic on
+    it. On a GPU torch keeps freed memory for reuse.
+    """
+    return tensor.is_cpu and tensor.numel() >= _LARGE and tensor.layout == torch.strided
+
 
 def precise(tensor: Tensor) -> Tensor:
     """The tensor in float32 or better: sums of squares overflow float16 and stall in bfloat16."""

@@ -48,7 +48,7 @@ def jacobian_penalty(
     rows = per_sample(outputs)
     gradients = input_gradients(outputs, inputs, _directions(rows, projections, generator))
     first, *others = (sum_of_squares(part) for gradient in gradients for part in gradient)
-    return sum(others, first) / (len(rows) * len(gradients))
+    return sum(others, first) / (len(rows) * min(projections, rows.shape[1]))
 
 
 def jacobian_forward(

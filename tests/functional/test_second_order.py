@@ -59,6 +59,11 @@ def test_batch_norm(shape, affine, training):
 
 
 @pytest.fixture
+def every_tensor_is_large(monkeypatch):
+    monkeypatch.setattr("lipreg.functional._tensors._LARGE", 0)
+
+
+@pytest.fixture
 def cudnn_batch_norm():
     """cuDNN's operators and graph node on the CPU, with the kernels that torch decomposes them into."""
     library = torch.library.Library("aten", "IMPL")
@@ -88,6 +93,52 @@ def test_cudnn_batch_norm_on_cuda():
     assert {"CudnnBatchNormBackward0", "_BatchNormBackward"} <= node_names(assert_like_autograd(layer, x).grad_fn)
 
 
+@pytest.mark.parametrize(
+    ("layer", "rule"),
+    [
+        (lambda: nn.Linear(5, 4), "_DenseWithBias"),
+        (lambda: nn.Linear(5, 4, bias=False), "_Dense"),
+        (lambda: nn.Linear(5, 4).requires_grad_(False), "_DenseWithBias"),
+        (nn.ReLU, "_ReLU"),
+        (lambda: nn.ReLU(inplace=True), "_ReLU"),
+        (lambda: nn.LeakyReLU(-0.3), "_LeakyReLU"),
+        (lambda: nn.MaxPool2d(3, 2, 1, ceil_mode=True), "_MaxPool"),
+    ],
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.usefixtures("every_tensor_is_large")
+def test_the_rules_for_large_tensors(layer, rule, layout):
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), layer()).double()
+    if "Dense" in rule:
+        model.insert(1, nn.Flatten(0, 2)).append(nn.Unflatten(0, (2, -1)))
+    x = torch.randn(2, 2, 4, 5, dtype=torch.float64).contiguous(memory_format=layout)
+    assert f"{rule}Backward" in node_names(assert_like_autograd(model, x).grad_fn)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: x @ x.T @ x @ w,
+        lambda x, w: torch.addmm(x, x, w, alpha=2, beta=3),
+        lambda x, w: torch.addmm(x, w, x),
+    ],
+    ids=["of activations", "scaled", "from the left"],
+)
+@pytest.mark.usefixtures("every_tensor_is_large")
+def test_other_matrix_products(product):
+    layer = nn.Linear(3, 3).double()
+    assert_like_autograd(layer, torch.randn(3, 3, dtype=torch.float64), lambda x: product(x, layer.weight))
+
+
+@pytest.mark.usefixtures("every_tensor_is_large")
+def test_a_dense_network_has_third_derivatives():
+    def penalty(weight):
+        return jacobian_penalty((x @ weight).relu().tanh(), x, 2)
+
+    x, weight = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((4, 3), (3, 2)))
+    assert torch.autograd.gradgradcheck(penalty, [weight])
+
+
 def block():
     return nn.Sequential(nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(3), nn.GELU())
 
@@ -113,14 +164,15 @@ def test_networks(forward):
 
 
 @pytest.mark.parametrize("mixed", [True, False])
+@pytest.mark.usefixtures("every_tensor_is_large")
 def test_bfloat16_follows_float32(mixed):
-    model, x = block(), torch.randn(8, 3, 5, 5)
+    model, x = block().append(nn.Linear(5, 5)), torch.randn(8, 3, 5, 5)
 
     def gradients(autocast=False):
         with torch.autocast("cpu", enabled=autocast):
             outputs = model(x.requires_grad_()).flatten(1).sum(1)
             value = jacobian_penalty(outputs, x, generator=torch.Generator().manual_seed(0))
-        return torch.autograd.grad(value, [model[0].weight, model[1].weight, model[1].bias])
+        return torch.autograd.grad(value, [model[0].weight, model[1].weight, model[1].bias, model[3].weight])
 
     expected = gradients()
     if not mixed:
