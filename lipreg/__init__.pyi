@@ -9,6 +9,7 @@ from .callbacks.spectral_normalization import SpectralNormalization as SpectralN
 from .data import NoisyDataModule as NoisyDataModule
 from .layers import layer_norms as layer_norms
 from .layers import operator_norm as operator_norm
+from .layers import register_layer as register_layer
 from .mixins import DARC1Mixin as DARC1Mixin
 from .mixins import JacobianMixin as JacobianMixin
 from .mixins import L2Mixin as L2Mixin

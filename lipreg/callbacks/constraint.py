@@ -1,19 +1,20 @@
 """What both constraint callbacks share: when, in a Trainer's life, to attach, settle and let go."""
 
-import inspect
-import traceback
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_info
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lipreg.constraints import Constraint
-from lipreg.layers import find_layers, is_sharded
+from lipreg.constraints.settings import Settings
+from lipreg.internals.lightning import averaged_model, is_saving_checkpoint
+from lipreg.layers import LocalHook, all_layers, is_sharded, storage_of
 
 _REFUSED_STRATEGIES = {
     "DeepSpeedStrategy": "its master weights would overwrite the constrained ones",
@@ -22,17 +23,21 @@ _REFUSED_STRATEGIES = {
 }
 
 
-class ConstraintCallback(Callback, ABC):
-    """Keeps a `Constraint` attached during ``fit``. ``validate``, ``test`` and ``predict`` leave the weights alone."""
+class ConstraintCallback(Callback):
+    """Keeps a `Constraint` attached during ``fit``. ``validate``, ``test`` and ``predict`` leave the weights alone.
 
-    def __init__(self) -> None:
+    The weights are settled for good at the end of each epoch. A checkpoint or a validation at any other time sees them
+    settled only while it lasts, so that how often one looks does not change the training.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.p = settings, settings.p
         self._constraint: Constraint | None = None
-        self._state: dict[str, Any] = {}
+        self._state: dict[str, Any] = {}  # to resume from, or that of the weights in the checkpoint being written
         self._state_owners: Mapping[str, nn.Module] | None = None  # by layer name, if the state is from the last fit
         self._bounds: dict[str, float] = {}
-
-    @abstractmethod
-    def _build(self, model: nn.Module) -> Constraint: ...
+        self._model: nn.Module | None = None
+        self._saving_hooks, self._validation = ExitStack(), ExitStack()
 
     @property
     def bounds(self) -> dict[str, float]:
@@ -69,8 +74,17 @@ class ConstraintCallback(Callback, ABC):
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit":
+        if trainer.state.fn != "fit":
+            return
+        if self._constraint is None or trainer.is_last_batch or trainer.sanity_checking:
             self._settle(trainer)
+        else:
+            for copy in (None, *_averages(trainer, "WeightAveraging")):
+                self._validation.enter_context(self._constraint.settled(copy))
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validation.close()
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -88,6 +102,7 @@ class ConstraintCallback(Callback, ABC):
         if self._constraint:
             self._bounds = self._constraint.bounds
             try:
+                self._validation.close()
                 self._constraint.abort()
             finally:
                 self._let_go(pl_module)
@@ -98,7 +113,7 @@ class ConstraintCallback(Callback, ABC):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._constraint.state_dict() if self._constraint else self._state
+        return self._constraint.state_dict() if self._constraint and not is_saving_checkpoint() else self._state
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -108,26 +123,42 @@ class ConstraintCallback(Callback, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is attached to nothing."""
-        return {**vars(self), "_constraint": None, "_saving_hook": None, "_state_owners": None, "_state": {}}
+        fresh = vars(ConstraintCallback(self.settings))
+        return {**vars(self), **fresh, "_bounds": self.bounds}
 
     def _settle(self, trainer: Trainer) -> Constraint:
         if self._constraint:
             self._constraint.settle()
         else:
-            model = trainer.lightning_module
+            model = self._model = trainer.lightning_module
             state = self._state_for(model)
-            self._constraint = self._build(model).attach(trainer.optimizers, _example_input(trainer), state)
-            self._saving_hook = model.register_state_dict_pre_hook(_settle_for_checkpoint)
+            self._constraint = Constraint(model, self.settings).attach(
+                trainer.optimizers, _example_input(trainer), state
+            )
+            for module in (model, *_averages(trainer, "WeightAveraging")):
+                self._saving_hooks.enter_context(module.register_state_dict_post_hook(LocalHook(self._save_settled)))
             rank_zero_info(self._constraint.summary())
         for average in _averages(trainer, "WeightAveraging"):
             self._constraint.settle_copy(average)
         return self._constraint
 
+    def _save_settled(self, module: nn.Module, entries: dict[str, Any], prefix: str, metadata: object) -> None:
+        """Put settled copies in a checkpoint. Other readers of ``state_dict`` are passed over, as they may come at every
+        step, or on one rank alone."""
+        if self._constraint and is_saving_checkpoint():
+            with self._constraint.settled(None if module is self._model else module) as changed:
+                blocks = set(map(storage_of, changed))
+                for key, value in entries.items():
+                    if isinstance(value, Tensor) and value.layout == torch.strided and storage_of(value) in blocks:
+                        entries[key] = value.clone()
+                if module is self._model:
+                    self._state = self._constraint.state_dict()
+
     def _state_for(self, model: nn.Module) -> dict[str, Any]:
         """What the last fit left holds for the layers that are still there, and not for a new head or a new model."""
         if self._state_owners is None:
             return self._state
-        same = {layer.name for layer in find_layers(model) if self._state_owners.get(layer.name) is layer.module}
+        same = {layer.name for layer in all_layers(model) if self._state_owners.get(layer.name) is layer.module}
         layers = {name: state for name, state in self._state["layers"].items() if name in same}
         return self._state | {"layers": layers} if layers else {}
 
@@ -136,9 +167,9 @@ class ConstraintCallback(Callback, ABC):
             self._bounds = self._constraint.bounds or self._bounds
             self._constraint.detach()
             self._state = self._constraint.state_dict()
-            self._state_owners = weakref.WeakValueDictionary({layer.name: layer.module for layer in find_layers(model)})
-            self._constraint = None
-            self._saving_hook.remove()
+            self._state_owners = weakref.WeakValueDictionary({layer.name: layer.module for layer in all_layers(model)})
+            self._constraint = self._model = None
+            self._saving_hooks.close()
 
 
 def _is_a(instance: object, name: str) -> bool:
@@ -153,21 +184,8 @@ def _callbacks(trainer: Any, kind: str) -> list[Any]:
 def _averages(trainer: Trainer, kind: str) -> Iterator[nn.Module]:
     """The averaged copies of the model. An average of feasible weights need not be feasible."""
     for callback in _callbacks(trainer, kind):
-        if (average := callback._average_model) is not None:
-            yield average.module if kind == "WeightAveraging" else average
-
-
-def _settle_for_checkpoint(model: LightningModule, prefix: str, keep_vars: bool) -> None:
-    """Settle as Lightning reads the weights for a checkpoint: it tells callbacks later or, for weights only, never.
-
-    Other readers of ``state_dict`` are passed over, as they may come at every step, or on one rank alone.
-    """
-    if model._trainer and any(
-        frame.f_code.co_name == "dump_checkpoint" for frame, _ in traceback.walk_stack(inspect.currentframe())
-    ):
-        for callback in _callbacks(model.trainer, ConstraintCallback.__name__):
-            if callback._constraint:
-                callback._settle(model.trainer)
+        if (average := averaged_model(callback)) is not None:
+            yield average.get_submodule("module") if kind == "WeightAveraging" else average
 
 
 def _example_input(trainer: Trainer) -> Any:

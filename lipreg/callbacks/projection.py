@@ -1,10 +1,9 @@
 """Gouk's projection as a callback."""
 
-from torch import nn
 from typing_extensions import override
 
-from lipreg.constraints import Projection, ProjectionSettings
-from lipreg.constraints.settings import Bound, Method
+from lipreg.constraints import ProjectionSettings
+from lipreg.constraints.settings import Bound, ProjectionMethod
 from lipreg.layers import Selectors
 from lipreg.norms import Order
 
@@ -24,14 +23,21 @@ class LipschitzProjection(ConstraintCallback):
         layers: One selector or several: a class, or a glob for a class name (``"Conv*"``) or a dotted name
             (``"critic.*"``). By default, every dense, convolution, recurrent, attention and BatchNorm weight.
         method: ``"rescale"`` shrinks the whole layer. ``"clip"`` shrinks only the rows, columns, singular values or
-            BatchNorm channels that exceed the bound.
+            BatchNorm channels that exceed the bound. ``"orthogonal"``, with ``p=2``, keeps every singular value of a
+            dense layer, or of a convolution whose stride equals its kernel, at the bound, and clips the other layers.
         relative: Take ``bound`` as a multiple of each layer's own norm at the start, as fine-tuning needs. BatchNorm
             is then left free unless a selector names it alone.
+        strict: Prove after every update that the l2 bounds hold within 0.1%. Otherwise they hold within 1% in each
+            validation and checkpoint, and as a rule within 5% in between. The other norms are always exact.
+        network: Take ``bound`` as the Lipschitz constant of the whole model or, given a glob for names or class names,
+            of each submodule that it matches. The layers get the common bound that this calls for.
 
-    Example:
+    Examples:
         >>> from lightning import Trainer
         >>> trainer = Trainer(callbacks=[LipschitzProjection({"Conv*": 20, "Linear": 4}, p="inf")])
     """
+
+    settings: ProjectionSettings
 
     def __init__(
         self,
@@ -39,22 +45,19 @@ class LipschitzProjection(ConstraintCallback):
         p: Order,
         *,
         layers: Selectors | None = None,
-        method: Method = "rescale",
+        method: ProjectionMethod = "rescale",
         relative: bool = False,
+        strict: bool = False,
+        network: bool | str = False,
     ) -> None:
-        super().__init__()
-        self.settings = ProjectionSettings(bound, p, layers, method, relative)
-        self.p = self.settings.p
+        super().__init__(ProjectionSettings(bound, p, layers, method, relative, strict, network))
 
     @property
     @override
     def state_key(self) -> str:
         settings = self.settings
         selectors = list(settings.bound) if isinstance(settings.bound, dict) else None
+        key = {"layers": settings.layers, "bound": selectors, "method": settings.method, "relative": settings.relative}
         return self._generate_state_key(
-            p=settings.p, layers=settings.layers, bound=selectors, method=settings.method, relative=settings.relative
+            p=settings.p, **key, **{"network": settings.network} if settings.network else {}
         )
-
-    @override
-    def _build(self, model: nn.Module) -> Projection:
-        return Projection(model, self.settings)

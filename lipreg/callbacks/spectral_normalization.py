@@ -1,10 +1,9 @@
 """Spectral normalization as a callback."""
 
-from torch import nn
 from typing_extensions import override
 
-from lipreg.constraints import Normalization, SpectralSettings
-from lipreg.constraints.settings import ITERATIONS, ConvNorm
+from lipreg.constraints import SpectralSettings
+from lipreg.constraints.settings import Bound, ConvNorm
 from lipreg.layers import Selectors
 
 from .constraint import ConstraintCallback
@@ -17,36 +16,41 @@ class SpectralNormalization(ConstraintCallback):
     inference costs nothing extra.
 
     Args:
-        scale: The l2 norm of each layer.
+        scale: The l2 norm of each layer, or a mapping from selector to norm, as the projection's ``bound`` is.
         layers: One selector or several, as in `LipschitzProjection`. By default, every dense, convolution, recurrent
             and attention weight.
         conv: ``"operator"`` takes a convolution's true norm, at the input size that it sees. ``"reshape"`` takes that
             of its flattened kernel, which is no bound.
-        iterations: Warm Lanczos steps after each update. ``iterations=1, conv="reshape"`` is the published method, and
-            follows ``torch.nn.utils.parametrizations.spectral_norm`` to rounding.
+        iterations: A fixed number of warm Lanczos steps after each update. By default the effort follows how fast each
+            weight moves. ``iterations=1, conv="reshape"`` is the published method, and follows
+            ``torch.nn.utils.parametrizations.spectral_norm`` to rounding.
+        relative: Take ``scale`` as a multiple of each layer's own norm at the start, as fine-tuning needs.
 
-    Example:
+    Examples:
         >>> from lightning import Trainer
         >>> trainer = Trainer(callbacks=[SpectralNormalization(layers="critic.*")])
     """
 
+    settings: SpectralSettings
+
     def __init__(
         self,
         *,
-        scale: float = 1.0,
+        scale: Bound = 1.0,
         layers: Selectors | None = None,
         conv: ConvNorm = "operator",
-        iterations: int = ITERATIONS,
+        iterations: int | None = None,
+        relative: bool = False,
     ) -> None:
-        super().__init__()
-        self.settings = SpectralSettings(scale, layers, conv, iterations)
-        self.p = self.settings.p
+        super().__init__(SpectralSettings(scale, layers, conv, iterations, relative))
 
     @property
     @override
     def state_key(self) -> str:
-        return self._generate_state_key(layers=self.settings.layers, conv=self.settings.conv)
-
-    @override
-    def _build(self, model: nn.Module) -> Normalization:
-        return Normalization(model, self.settings)
+        settings, key = self.settings, {}
+        if isinstance(settings.bound, dict) or settings.relative:  # other keys stay as they are in stored checkpoints
+            key = {
+                "scale": list(settings.bound) if isinstance(settings.bound, dict) else None,
+                "relative": settings.relative,
+            }
+        return self._generate_state_key(layers=settings.layers, conv=settings.conv, **key)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lipreg.checks import abridged
 
-from .slots import Slot
+from .member import Member
 
 _STEPS_BETWEEN_CHECKS = 200
 
@@ -16,22 +16,24 @@ class DivergenceWatch:
 
     def __init__(self, steps: int = 0) -> None:
         self.steps = steps
-        self._unread: list[tuple[int, Sequence[Slot], Tensor]] = []
+        self._unread: list[tuple[int, Sequence[Member], Tensor]] = []
 
     def count_step(self) -> None:
         if self._unread and self.steps - self._unread[0][0] >= _STEPS_BETWEEN_CHECKS:
             self.check()
         self.steps += 1
 
-    def record(self, slots: Sequence[Slot], norms: Tensor) -> None:
-        self._unread.append((self.steps, slots, norms))
+    def record(self, members: Sequence[Member], norms: Tensor) -> None:
+        self._unread.append((self.steps, members, norms))
 
     def check(self) -> None:
         """Raise for the first step at which a norm was NaN or infinite."""
         unread, self._unread = self._unread, []
-        for step, slots, norms in unread:
+        for step, members, norms in unread:
             values = norms.tolist()
-            if names := [repr(slot.layer.name) for slot, n in zip(slots, values, strict=True) if not n < float("inf")]:
+            if names := [
+                repr(member.layer.name) for member, n in zip(members, values, strict=True) if not n < float("inf")
+            ]:
                 when = f"after optimizer step {step}" if step else "before the first step"
                 raise FloatingPointError(
                     f"The weights of layer {abridged(names, 4)} were NaN or infinite {when}. "

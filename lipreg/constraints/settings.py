@@ -1,96 +1,190 @@
-"""The constraints' arguments, checked, and the bound that they give each layer."""
+"""The constraints' arguments, checked, and the rule, tracker and bound that they give each layer."""
 
 import math
+import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from numbers import Integral
-from typing import Literal, SupportsFloat, get_args
+from typing import Any, Literal, get_args
 
-from lipreg.layers import Layer, Selectors, as_selectors, match_layers
-from lipreg.norms import Gain, Order, as_order
+from torch import nn
+
+from lipreg.checks import abridged, number, one_of, whole_number
+from lipreg.layers import Footprints, Layer, Selectors, all_layers, as_selectors, choose_layers
+from lipreg.norms import Dense, IterativeTracker, Order, SoundTracker, Tracker, as_order, order_name
+
+from . import rules
+from .member import Member
 
 Bound = float | Mapping[str, float] | Mapping[type, float] | Mapping[str | type, float]
-Method = Literal["rescale", "clip"]
+ProjectionMethod = Literal["rescale", "clip", "orthogonal"]
 ConvNorm = Literal["operator", "reshape"]
 
-ITERATIONS = 2
-"""Warm Lanczos steps after each update."""
 
+class Settings(ABC):
+    """What both constraints are told. ``erases`` is whether a heavy first shrinking is probably a mistake."""
 
-class ProjectionSettings:
-    """See `lipreg.LipschitzProjection`."""
+    p = 2.0
+    network: bool | str = False
+    strict = erases = False
 
-    def __init__(self, bound: Bound, p: Order, layers: Selectors | None, method: Method, relative: bool) -> None:
-        self.p = as_order(p)
+    def __init__(self, name: str, bound: Bound, layers: Selectors | None, relative: bool, below: float | None) -> None:
         self.layers = None if layers is None else as_selectors(layers)
-        self.method = _one_of("method", method, get_args(Method))
-        self.relative = relative
+        self.relative = one_of("relative", relative, (True, False))
         self.bound: float | dict[str, float]
         if isinstance(bound, Mapping):
             self.bound = {
-                selector: _size(f"The bound for {selector!r}", value, zero=True)
+                selector: number(f"The {name} for {selector!r}", value, zero=True, below=None)
                 for selector, value in zip(as_selectors(bound), bound.values(), strict=True)
             }
         else:
-            self.bound = _size("bound", bound)
+            self.bound = number(name, bound, below=below)
 
     def choose(self, candidates: Sequence[Layer]) -> dict[Layer, float]:
-        """The chosen layers and their bounds."""
-        chosen = dict.fromkeys(candidates, math.nan)
-        named: set[Layer] = set()  # BatchNorm layers that a selector asks for alone, and not as part of a block
+        """The chosen layers and their bounds. A relative bound takes BatchNorm only by name."""
 
-        def narrow(bounds: Mapping[str, float]) -> dict[Layer, float]:
-            first_match: dict[Layer, float] = {}
-            for selector, matches in match_layers(list(chosen), bounds).items():
-                if all(isinstance(layer.operator, Gain) for layer in matches):
-                    named.update(matches)
-                for layer in matches:
-                    first_match.setdefault(layer, bounds[selector])
-            return {layer: first_match[layer] for layer in chosen if layer in first_match}
+        def is_optional(layer: Layer) -> bool:
+            return layer.optional or (self.relative and layer.operator.is_diagonal)
 
-        if self.layers is not None:
-            chosen = narrow(dict.fromkeys(self.layers, math.nan))
-        chosen = narrow(self.bound) if isinstance(self.bound, dict) else dict.fromkeys(chosen, self.bound)
-        return {
-            layer: bound
-            for layer, bound in chosen.items()
-            if bound < math.inf and not (self.relative and isinstance(layer.operator, Gain) and layer not in named)
-        }
+        chosen = choose_layers(candidates, self.layers, self.bound, is_optional)
+        return {layer: bound for layer, bound in chosen.items() if bound < math.inf}
+
+    def members(self, model: nn.Module) -> tuple[list[Member], dict[str, str]]:
+        """The chosen layers that can be constrained, and for each of the others the reason, by name."""
+        chosen = self.choose(all_layers(model))
+        obstacles = {layer.name: reason for layer in chosen if (reason := self._obstacle(layer))}
+        reasons = abridged((f"{name} ({reason})" for name, reason in obstacles.items()), 4)
+        if len(obstacles) == len(chosen):
+            raise ValueError(f"There is no weight to constrain in {type(model).__name__}. {reasons}".strip())
+        if obstacles:
+            warnings.warn(f"These layers cannot be constrained: {reasons}.", stacklevel=4)
+        able = {layer: bound for layer, bound in chosen.items() if layer.name not in obstacles}
+        return [
+            Member(layer, *self._treatment(layer), bound, self.relative) for layer, bound in able.items()
+        ], obstacles
+
+    def remarks(self, held: Sequence[Member]) -> list[str]:
+        """Lines for the summary."""
+        return []
+
+    @abstractmethod
+    def goal(self, members: Sequence[Member]) -> str: ...
+
+    @abstractmethod
+    def _treatment(self, layer: Layer) -> tuple[rules.Rule, Tracker]: ...
+
+    def _obstacle(self, layer: Layer) -> str | None:
+        return layer.obstacle()
+
+    def _amount(self, members: Sequence[Member]) -> str:
+        low, high = min(member.asked for member in members), max(member.asked for member in members)
+        return (f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}") + " times its start" * self.relative
 
 
-class SpectralSettings:
+class ProjectionSettings(Settings):
+    """See `lipreg.LipschitzProjection`."""
+
+    def __init__(
+        self,
+        bound: Bound,
+        p: Order,
+        layers: Selectors | None = None,
+        method: ProjectionMethod = "rescale",
+        relative: bool = False,
+        strict: bool = False,
+        network: bool | str = False,
+    ) -> None:
+        super().__init__("bound", bound, layers, relative, below=None)
+        self.p, self.method = as_order(p), one_of("method", method, get_args(ProjectionMethod))
+        self.strict, self.erases = one_of("strict", strict, (True, False)), not relative
+        self.network = network if isinstance(network, str) else one_of("network", network, (True, False, "a glob"))
+        if method == "orthogonal" and self.p != 2:
+            raise ValueError(f"method='orthogonal' sets singular values, so it needs p=2, got p={p!r}.")
+        if network and (relative or isinstance(bound, Mapping)):
+            raise ValueError("With `network`, bound is one number, the network's constant, and cannot be relative.")
+
+    def goal(self, members: Sequence[Member]) -> str:
+        norm = order_name(self.p)
+        if self.network:
+            each = (
+                "" if any(math.isnan(m.asked) for m in members) else f", with norms of at most {self._amount(members)}"
+            )
+            whole = "the network" if self.network is True else f"each {self.network!r}"
+            return f"Projection keeps the {norm} constant of {whole} at most {self.bound:.4g}{each}"
+        verb = "every singular value at" if self.method == "orthogonal" else f"the {norm} norm at most"
+        return f"Projection keeps {verb} {self._amount(members)}"
+
+    def remarks(self, held: Sequence[Member]) -> list[str]:
+        clipped = [
+            m.layer.name for m in held if self.method == "orthogonal" and not isinstance(m.rule, rules.Orthogonal)
+        ]
+        lines = [f"Clipped, as they cannot be orthogonal: {abridged(clipped, 4)}."] if clipped else []
+        if self.network and any(member.layer.operator.statistics() for member in held):
+            lines.append("The constant holds in eval mode: in training, BatchNorm divides by each batch's deviation.")
+        return lines
+
+    def _treatment(self, layer: Layer) -> tuple[rules.Rule, Tracker]:
+        operator: Any = layer.operator
+        is_exact = self.p != 2 or operator.is_diagonal
+        tracker = (
+            Tracker(operator, self.p) if is_exact else (SoundTracker if self.strict else IterativeTracker)(operator)
+        )
+        if layer.is_adapted:
+            return rules.ShrinkAdapter(), tracker
+        if self.method == "rescale":
+            return rules.Rescale(), tracker
+        if is_exact:
+            return rules.ClipLines(), tracker
+        if (dense := operator.as_dense()) is None or (self.method == "clip" and operator.spatial_axes):
+            return rules.ClipKernel(), tracker
+        rule = rules.Orthogonal if self.method == "orthogonal" else rules.ClipMatrix
+        return rule(self.strict), IterativeTracker(dense)
+
+
+class SpectralSettings(Settings):
     """See `lipreg.SpectralNormalization`."""
 
-    p = 2.0
-
-    def __init__(self, scale: float, layers: Selectors | None, conv: ConvNorm, iterations: int) -> None:
-        self.scale = _size("scale", scale)
-        if self.scale == math.inf:
-            raise ValueError("scale must be finite.")
-        self.layers = None if layers is None else as_selectors(layers)
-        self.conv = _one_of("conv", conv, get_args(ConvNorm))
-        if not isinstance(iterations, Integral) or not 1 <= iterations <= 64:
-            raise ValueError(f"iterations must be a whole number from 1 to 64, got {iterations!r}.")
-        self.iterations: int = int(iterations)
+    def __init__(
+        self,
+        scale: Bound = 1.0,
+        layers: Selectors | None = None,
+        conv: ConvNorm = "operator",
+        iterations: int | None = None,
+        relative: bool = False,
+    ) -> None:
+        super().__init__("scale", scale, layers, relative, below=math.inf)
+        self.conv = one_of("conv", conv, get_args(ConvNorm))
+        self.iterations = None if iterations is None else whole_number("iterations", iterations, 1, 64)
 
     def choose(self, candidates: Sequence[Layer]) -> dict[Layer, float]:
-        """The chosen layers and their norms."""
-        layers = [layer for layer in candidates if not isinstance(layer.operator, Gain)]
-        if self.layers is not None:
-            selected = {layer for matches in match_layers(layers, self.layers).values() for layer in matches}
-            layers = [layer for layer in layers if layer in selected]
-        return dict.fromkeys(layers, self.scale)
+        """A tied weight can be normalized only once. A matrix and its transpose have one norm, so that serves both."""
+        chosen, taken = {}, Footprints()
+        for layer, scale in super().choose([each for each in candidates if not each.operator.is_diagonal]).items():
+            other = next(iter(taken.tied_to(layer)), None)
+            if other is None:
+                chosen[layer] = scale
+                taken.add(layer)
+            elif other.parameter is not layer.parameter:
+                raise ValueError(
+                    f"{other.name!r} and {layer.name!r} are two parameters in the same memory, which would be "
+                    "normalized twice. Tie them as one parameter, or use a projection with p=2."
+                )
+            elif {layer.operator, other.operator} != {Dense(0), Dense(1)} or scale != chosen[other]:
+                raise ValueError(
+                    f"{other.name!r} and {layer.name!r} apply one weight in different ways, so it has two norms. "
+                    "Select one of them with `layers`, or use a projection with p=2."
+                )
+        return chosen
 
+    def goal(self, members: Sequence[Member]) -> str:
+        norm = "l2 norm" if self.conv == "operator" else "flattened weight's l2 norm"
+        return f"Spectral normalization keeps the {norm} at {self._amount(members)}"
 
-def _size(name: str, value: object, zero: bool = False) -> float:
-    """``zero`` admits what `layer_norms` gives for a layer that starts at zero."""
-    if not isinstance(value, SupportsFloat) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a positive number, got {value!r}.")
-    if not (float(value) > 0 or (zero and float(value) == 0)):
-        raise ValueError(f"{name} must be a positive number, got {value!r}.")
-    return float(value)
+    def _obstacle(self, layer: Layer) -> str | None:
+        if layer.is_adapted:
+            return "only a projection can hold a LoRA adapter"
+        return "its gradient is sparse" if getattr(layer.module, "sparse", False) is True else layer.obstacle()
 
-
-def _one_of(name: str, value: str, choices: Sequence[str]) -> str:
-    if value not in choices:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}.")
-    return value
+    def _treatment(self, layer: Layer) -> tuple[rules.Rule, Tracker]:
+        operator: Any = layer.operator
+        rule = rules.Normalize(is_approximate=self.iterations == 1 and self.conv == "reshape")
+        return rule, IterativeTracker(operator.flattened() if self.conv == "reshape" else operator, self.iterations)

@@ -16,7 +16,8 @@ def around_updates(
     """Call ``before`` once the gradients are ready, and ``after`` once the step is over.
 
     Lightning runs forward and backward in a closure inside ``step``, and LBFGS runs that closure several times, with
-    updates in between. So a closure is wrapped in ``before_forward`` and ``before``.
+    updates in between. So a closure is wrapped in ``before_forward`` and ``before``. Where one optimizer wraps another,
+    ``before`` waits for the inner one's step: SAM moves the weights and takes a second gradient before that.
     """
     family = _stepping_optimizers(optimizer)
     if not family:
@@ -24,8 +25,10 @@ def around_updates(
             f"{type(optimizer).__name__} does not run torch's step hooks: it must subclass torch's Optimizer."
         )
 
+    innermost = [member for member in family if _stepping_optimizers(member) == [member]]
+
     def pre_hook(stepping: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _is_inner_step(family):
+        if stepping not in innermost or _is_inner_step([stepping]):
             return None
         positional = len(args) > 1  # the first argument is the optimizer itself
         closure = args[1] if positional else kwargs.get("closure")

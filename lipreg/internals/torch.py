@@ -70,3 +70,8 @@ def saves_through_hooks(node: Any) -> bool:
 @cache
 def _raw_saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def schema_of(target: Any) -> Any:
+    """The ATen schema of a graph node's target, or ``None``."""
+    return getattr(target, "_schema", None)

@@ -1,30 +1,45 @@
 """Which weights a model has and how each acts: the registry of layer types, selectors, ties, shards and input sizes."""
 
+from .coverage import left_out, tied_outsiders
+from .finding import all_layers, choose_layers, find_layers, named_modules
+from .gradients import GradientHook
+from .hooks import LocalHook
+from .layer import Layer
 from .measure import layer_norms, operator_norm
-from .registry import Layer, find_layers, named_modules
-from .selectors import Selector, Selectors, as_selectors, match_layers
-from .sharding import gathered, is_sharded, updating
-from .sizes import InputSizes, Size, evaluating, largest, run_example, sized_operators
-from .subclasses import transformed_weight
+from .registry import register_layer
+from .replicas import Replicas
+from .selectors import Selector, Selectors, as_selectors
+from .sharding import gathered, is_sharded, local_part, updating
+from .sizes import InputSizes, evaluating, run_example, sized_operators
+from .ties import Footprints, claim, release, storage_of
 
 __all__ = [
+    "Footprints",
+    "GradientHook",
     "InputSizes",
     "Layer",
+    "LocalHook",
+    "Replicas",
     "Selector",
     "Selectors",
-    "Size",
+    "all_layers",
     "as_selectors",
+    "choose_layers",
+    "claim",
     "evaluating",
     "find_layers",
     "gathered",
     "is_sharded",
-    "largest",
     "layer_norms",
-    "match_layers",
+    "left_out",
+    "local_part",
     "named_modules",
     "operator_norm",
+    "register_layer",
+    "release",
     "run_example",
     "sized_operators",
-    "transformed_weight",
+    "storage_of",
+    "tied_outsiders",
     "updating",
 ]

@@ -1,16 +1,19 @@
 """Operator norms of a layer and of a model's layers."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from lipreg.checks import abridged
-from lipreg.norms import Convolution, Order, as_order, at_least_single, rounded_up
+from lipreg.norms import Order, as_order, at_least_single, rounded_up
 
-from .registry import find_layers
+from .applied import with_own_padding
+from .coverage import left_out
+from .finding import all_layers, find_layers
+from .selectors import Selectors
 from .sizes import evaluating, sized_operators
-from .subclasses import with_own_padding
 
 
 def operator_norm(layer: nn.Module, p: Order, input_shape: Sequence[int] | None = None) -> Tensor:
@@ -20,7 +23,7 @@ def operator_norm(layer: nn.Module, p: Order, input_shape: Sequence[int] | None 
     padding, once the input is as large as the kernel's reach on both sides.
 
     Args:
-        layer: A ``Linear``, a convolution or its transpose, or a BatchNorm layer, which is taken in eval mode.
+        layer: A dense layer, an embedding, a convolution or its transpose, or BatchNorm, which is taken in eval mode.
         p: ``1``, ``2`` or ``"inf"``.
         input_shape: The input's shape without the batch axis. Without it, the value holds for every input size.
 
@@ -36,39 +39,45 @@ def operator_norm(layer: nn.Module, p: Order, input_shape: Sequence[int] | None 
     """
     if not isinstance(layer, nn.Module):
         raise TypeError(f"operator_norm takes a layer, such as nn.Linear, got {type(layer).__name__}.")
-    found = find_layers(layer)
-    if [each.name for each in found] != [""]:
+    found = [each for each in all_layers(layer) if not (each.optional and each.operator.is_diagonal)]
+    if len(found) != 1 or found[0].module is not layer:
         raise TypeError(
             f"{type(layer).__name__} is not one linear operator. operator_norm takes a Linear layer, a convolution or "
             "a BatchNorm layer with running statistics."
             + (f" layer_norms measures its parts: {abridged(each.name for each in found)}." if found else "")
         )
     operator = found[0].operator
-    if isinstance(operator, Convolution) and input_shape is not None:
+    if input_shape is not None:
         operator = operator.at(with_own_padding(layer, input_shape))
     with evaluating(layer):  # in training mode, reading a parametrized weight can change it
         weight = found[0].applied_weight
     return rounded_up(operator.norm(weight, p), at_least_single(weight.dtype)).to(weight.device)
 
 
-def layer_norms(model: nn.Module, p: Order, example_input: Any = None) -> dict[str, float]:
+def layer_norms(
+    model: nn.Module, p: Order, example_input: Any = None, *, layers: Selectors | None = None
+) -> dict[str, float]:
     """The `operator_norm` of every dense, convolution, recurrent, attention and BatchNorm weight, by name.
 
-    The result can be passed as the ``bound`` of a projection.
+    The result can be passed as the ``bound`` of a projection. Unless ``layers`` is given, a warning names the weights
+    that it leaves out.
 
     Args:
         model: Any module. It is left as it was.
         p: ``1``, ``2`` or ``"inf"``.
         example_input: A batch, or a tuple or mapping of arguments, that gives each convolution its input size.
+        layers: The layers to measure, selected as for the constraints.
 
     Example:
         >>> list(layer_norms(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), "inf"))
         ['0', '2']
     """
-    order, layers = as_order(p), find_layers(model)
-    operators = sized_operators(model, layers, example_input)
+    order, found = as_order(p), find_layers(model, layers)
+    if layers is None and (others := left_out(model, found)):
+        warnings.warn(f"layer_norms leaves out: {others}.", stacklevel=2)
+    operators = sized_operators(model, found, example_input)
     with evaluating(model):
         return {
             layer.name: operator.norm(layer.applied_weight, order).item()
-            for layer, operator in zip(layers, operators, strict=True)
+            for layer, operator in zip(found, operators, strict=True)
         }

@@ -1,124 +1,127 @@
-"""Which weights of a model are linear operators. To support a new layer type, add it to `_operators`."""
+"""Which parameters of each module class are linear operators. A new layer type needs one function here."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from functools import singledispatch
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.conv import _ConvNd
+from torch import nn
 
-from lipreg.norms import Convolution, Dense, Gain, Operator
+from lipreg.checks import whole_number
+from lipreg.internals.torch import AnyBatchNorm, AnyConvolution, recurrent_parameter_names
+from lipreg.norms import Convolution, Dense, Diagonal, Gain, Operator
 
-from .selectors import Selectors, as_selectors, match_layers
-from .sharding import gathered
-from .subclasses import transformed_weight
+ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 
-_WRAPPERS = {"_orig_mod", "_forward_module", "_checkpoint_wrapped_module"}  # added by torch.compile and the like
+_registered: WeakKeyDictionary[type, dict[str, int]] = WeakKeyDictionary()  # each parameter's output axis
 
 
-@dataclass(eq=False)
-class Layer:
-    """One weight and the way it acts.
+class Weight(NamedTuple):
+    """What a module class says of one of its weights: see `Layer`. ``suffix`` is added to the module's name."""
 
-    Attributes:
-        name: The module's dotted name, with a suffix where the module has several weights.
-        attribute: The parameter's name in the module.
-        third: Which third of the parameter's rows, for attention's packed projections.
-        labels: The names and class names that select this layer.
-        users: The modules that apply this weight in this way: several if it is tied.
-    """
-
-    name: str
-    module: nn.Module
-    attribute: str
     operator: Operator
+    attribute: str = "weight"
+    suffix: str = ""
     third: int | None = None
-    labels: set[str] = field(default_factory=set)
-    users: list[nn.Module] = field(default_factory=list)
-    kind: str = ""
-
-    @property
-    def parameter(self) -> Any:
-        """The stored parameter; ``None`` if the module has none or computes its weight from other parameters."""
-        return self.module._parameters.get(self.attribute)
-
-    @property
-    def is_computed(self) -> bool:
-        """Whether a parametrization or a pruning mask stands between the parameters and the weight."""
-        return self.attribute not in self.module._parameters
-
-    @property
-    def weight(self) -> Tensor:
-        """The whole weight, detached."""
-        weight = getattr(self.module, self.attribute)
-        if nn.parameter.is_lazy(weight):
-            raise ValueError(f"The lazy layer {self.name!r} has no weight yet: run the model on an input first.")
-        if weight is None and isinstance(self.operator, Gain):
-            return torch.ones_like(self.operator.variance)
-        return self.part(gathered(weight))
-
-    @property
-    def applied_weight(self) -> Tensor:
-        """The weight that the input meets, which differs from `weight` if the module's ``forward`` transforms it."""
-        transformed = transformed_weight(self.module)
-        return self.weight if transformed is None else transformed
-
-    def part(self, tensor: Tensor) -> Tensor:
-        """The view of the parameter, or of its gradient, that belongs to this layer."""
-        return tensor if self.third is None else tensor.chunk(3)[self.third]
+    optional: bool = False
 
 
-def find_layers(model: nn.Module, layers: Selectors | None = None) -> list[Layer]:
-    """The model's dense, convolution, recurrent, attention and BatchNorm weights, or those that ``layers`` selects.
+def register_layer(cls: ModuleClass, *, weight: str = "weight", output_axis: int = 0) -> ModuleClass:
+    """Declare that a module class, and its subclasses, apply a parameter as a matrix.
 
-    A tied weight is listed once, unless its users apply it differently, as a convolution and its transpose do.
+    Norms, constraints and the monitor then treat it as a dense layer. Call this once for each matrix of the class.
+
+    Args:
+        cls: The module class. It is returned, so the function also serves as a decorator.
+        weight: The parameter's name. A layer's name ends with it, unless it is ``"weight"``.
+        output_axis: The parameter's axis that counts the outputs: 0 for ``x @ W.T``, and 1 for ``x @ W``.
+
+    Example:
+        >>> import torch
+        >>> from lipreg import layer_norms
+        >>> class Projector(nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.matrix = nn.Parameter(torch.ones(3, 2))
+        ...     def forward(self, x):
+        ...         return x @ self.matrix
+        >>> _ = register_layer(Projector, weight="matrix", output_axis=1)
+        >>> layer_norms(Projector(), "inf")
+        {'matrix': 3.0}
     """
-    found: dict[object, Layer] = {}
-    attention_labels: dict[nn.Module, set[str]] = {}
-    for name, module in named_modules(model):
-        classes = [cls.__name__ for cls in type(module).__mro__ if not cls.__name__.startswith("_")]
-        labels = {name, *classes, *attention_labels.get(module, ())}
-        if isinstance(module, nn.MultiheadAttention):
-            attention_labels[module.out_proj] = labels
-        for suffix, attribute, operator, third in _operators(module):
-            layer = Layer(".".join(filter(None, (name, suffix))), module, attribute, operator, third, kind=classes[0])
-            identity = (id(module), attribute) if layer.parameter is None else id(layer.parameter)
-            first = found.setdefault((identity, operator, third), layer)
-            first.labels |= {layer.name, *labels}
-            first.users.append(module)
-    candidates = list(found.values())
-    if layers is None:
-        return candidates
-    selected = {layer for matches in match_layers(candidates, as_selectors(layers)).values() for layer in matches}
-    return [layer for layer in candidates if layer in selected]
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(f"register_layer takes a subclass of nn.Module, got {cls!r}.")
+    if not isinstance(weight, str):
+        raise TypeError(f"weight is a parameter's name, such as 'weight', got a {type(weight).__name__}.")
+    _registered.setdefault(cls, {})[weight] = whole_number("output_axis", output_axis, -8, 7)
+    return cls
 
 
-def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Every module under each of its names, which are the same whether or not the model is wrapped."""
-    model = getattr(model, "_original_module", model)  # Fabric's wrapper
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        model = model.module
-    for name, module in model.named_modules(remove_duplicate=False):
-        yield ".".join(part for part in name.split(".") if part not in _WRAPPERS), module
+def weights_of(module: nn.Module) -> list[Weight]:
+    """The module's own weights that act as linear operators. A registration takes the place of a built-in rule."""
+    axes = {name: axis for cls in type(module).__mro__[::-1] for name, axis in _registered.get(cls, {}).items()}
+    known = [each for each in _built_in(module) if each.attribute not in axes]
+    for name, axis in axes.items():
+        if (matrix := getattr(module, name, ...)) is None:  # declared, but switched off in this instance
+            continue
+        if not max(2, axis + 1, -axis) <= getattr(matrix, "ndim", 0):
+            raise ValueError(
+                f"{type(module).__name__} is registered with weight={name!r} and output_axis={axis}, but it has no "
+                "such parameter with two or more axes, and that axis among them."
+            )
+        known.append(Weight(Dense(axis % matrix.ndim), name, suffix="" if name == "weight" else name))  # type: ignore[union-attr]
+    return known
 
 
-def _operators(module: nn.Module) -> Iterator[tuple[str, str, Operator, int | None]]:
-    """Yield the name suffix, the parameter's name, the operator and the third of the rows for each weight."""
-    if isinstance(module, nn.Linear):
-        yield "", "weight", Dense(), None
-    elif isinstance(module, _ConvNd):
-        yield "", "weight", Convolution.of(module), None
-    elif isinstance(module, _BatchNorm) and module.running_var is not None:
-        yield "", "weight", Gain(module), None
-    elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        for name in getattr(module, "_flat_weights_names", ("weight_ih", "weight_hh")):
-            if name.startswith("weight"):
-                yield name, name, Dense(), None
-    elif isinstance(module, nn.MultiheadAttention):
-        for third, role in enumerate("qkv"):
-            if module._qkv_same_embed_dim:
-                yield f"{role}_proj", "in_proj_weight", Dense(), third
-            else:
-                yield f"{role}_proj", f"{role}_proj_weight", Dense(), None
+def is_hugging_face_dense(module: nn.Module) -> bool:
+    """Whether this is the ``Conv1D`` of transformers, which despite its name computes ``x @ weight + bias``."""
+    return any(cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(module).__mro__)
+
+
+@singledispatch
+def _built_in(module: nn.Module) -> Iterator[Weight]:
+    if is_hugging_face_dense(module):
+        yield Weight(Dense(output_axis=1))
+
+
+@_built_in.register
+def _dense(module: nn.Linear) -> Iterator[Weight]:
+    yield Weight(Dense())
+
+
+@_built_in.register
+def _convolution(module: AnyConvolution) -> Iterator[Weight]:
+    yield Weight(Convolution.of(module))
+
+
+@_built_in.register
+def _embedding(module: nn.Embedding) -> Iterator[Weight]:
+    yield Weight(Dense(output_axis=1), optional=True)  # a matrix that is applied to one-hot vectors
+
+
+@_built_in.register
+def _batch_norm(module: AnyBatchNorm) -> Iterator[Weight]:
+    if module.running_var is not None:
+        yield Weight(Gain(module))
+
+
+@_built_in.register
+def _gain(module: nn.LayerNorm | nn.RMSNorm | nn.GroupNorm) -> Iterator[Weight]:
+    if module.weight is not None:
+        yield Weight(Diagonal(), optional=True)
+
+
+@_built_in.register
+def _recurrent(module: nn.RNNBase | nn.RNNCellBase) -> Iterator[Weight]:
+    for name in recurrent_parameter_names(module):
+        if name.startswith("weight"):
+            yield Weight(Dense(), name, suffix=name)
+
+
+@_built_in.register
+def _attention(module: nn.MultiheadAttention) -> Iterator[Weight]:
+    for third, role in enumerate("qkv"):
+        if module.kdim == module.vdim == module.embed_dim:
+            yield Weight(Dense(), "in_proj_weight", f"{role}_proj", third)
+        else:
+            yield Weight(Dense(), f"{role}_proj_weight", f"{role}_proj")

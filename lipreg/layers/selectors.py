@@ -3,21 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Protocol, TypeVar
 
 from lipreg.checks import abridged
 
+from .layer import Layer
+
 Selector = str | type
 Selectors = Selector | Sequence[Selector]
-
-
-class _Labelled(Protocol):
-    name: str
-    kind: str
-    labels: set[str]
-
-
-_Layer = TypeVar("_Layer", bound=_Labelled)
 
 
 def as_selectors(layers: Selector | Iterable[Selector]) -> list[str]:
@@ -34,7 +26,7 @@ def as_selectors(layers: Selector | Iterable[Selector]) -> list[str]:
     return [selector if isinstance(selector, str) else selector.__name__ for selector in selectors]
 
 
-def match_layers(layers: Sequence[_Layer], selectors: Iterable[str]) -> dict[str, list[_Layer]]:
+def match_layers(layers: Sequence[Layer], selectors: Iterable[str]) -> dict[str, list[Layer]]:
     """The layers that each selector matches.
 
     Raises:
@@ -44,16 +36,17 @@ def match_layers(layers: Sequence[_Layer], selectors: Iterable[str]) -> dict[str
     for layer in layers:
         for label in layer.labels:
             by_label[label].append(layer)
+    globbed = [label for label in by_label if label != "Conv1D"]  # Hugging Face's dense layer is not one of "Conv*"
     matches = {}
     for selector in selectors:
-        labels = [selector] if selector in by_label else [label for label in by_label if fnmatchcase(label, selector)]
+        labels = [selector] if selector in by_label else [label for label in globbed if fnmatchcase(label, selector)]
         if not labels:
             raise ValueError(f"The selector {selector!r} matches no layer. {_choices(layers, selector)}")
         matches[selector] = [layer for label in labels for layer in by_label[label]]
     return matches
 
 
-def _choices(layers: Sequence[_Labelled], selector: str) -> str:
+def _choices(layers: Sequence[Layer], selector: str) -> str:
     if any(layer.name.startswith(f"{selector}.") for layer in layers):
         return f"For the layers inside that module, write '{selector}.*'."
     if not layers:

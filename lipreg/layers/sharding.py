@@ -17,6 +17,11 @@ def gathered(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
+def local_part(tensor: Any) -> Tensor:
+    """The entries that this rank stores. Writing to them goes unnoticed by autograd."""
+    return (tensor.detach().to_local() if is_sharded(tensor) else tensor).data
+
+
 @contextmanager
 def updating(sharded: Any) -> Iterator[Tensor]:
     """Yield the whole tensor, and write each rank's part of it back."""
@@ -24,4 +29,5 @@ def updating(sharded: Any) -> Iterator[Tensor]:
 
     whole = gathered(sharded)
     yield whole
-    sharded.detach().copy_(distribute_tensor(whole, sharded.device_mesh, sharded.placements, src_data_rank=None))
+    spread = distribute_tensor(whole, sharded.device_mesh, sharded.placements, src_data_rank=None)
+    local_part(sharded).copy_(spread.to_local())

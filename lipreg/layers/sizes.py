@@ -7,28 +7,37 @@ from typing import Any
 import torch
 from torch import nn
 
-from lipreg.norms import Convolution, Operator
+from lipreg.feeding import Call
+from lipreg.norms import Operator, Size
 
-from .registry import Layer
-from .subclasses import with_own_padding
-
-Size = tuple[int, ...]
+from .applied import with_own_padding
+from .layer import Layer
 
 
 class InputSizes:
-    """Records the largest spatial size, axis by axis, that each convolution is called on, until removed."""
+    """Records the spatial sizes that each convolution is called on, until removed."""
 
     def __init__(self, layers: Iterable[Layer]) -> None:
-        convolutions = {layer: layer.operator for layer in layers if isinstance(layer.operator, Convolution)}
-        self._hooks = {layer: _LargestInput(len(conv.kernel_size)) for layer, conv in convolutions.items()}
+        self._hooks = {layer: _Recorder(axes) for layer in layers if (axes := layer.operator.spatial_axes)}
         self._handles = [
-            module.register_forward_pre_hook(hook) for layer, hook in self._hooks.items() for module in layer.users
+            module.register_forward_pre_hook(hook, with_kwargs=True)
+            for layer, hook in self._hooks.items()
+            for module in layer.users
         ]
 
-    def seen(self) -> dict[str, Size]:
-        """The size for each layer that has been called, by name."""
-        called = {layer: tuple(map(int, hook.size)) for layer, hook in self._hooks.items() if hook.size}
-        return {layer.name: with_own_padding(layer.module, size) for layer, size in called.items()}
+    def seen(self, news_only: bool = False) -> dict[str, list[Size]]:
+        """The sizes for each layer that has been called, by name.
+
+        Args:
+            news_only: Leave out the layers that have met no new size since the last call with this option.
+        """
+        called = {layer: hook for layer, hook in self._hooks.items() if len(hook.sizes) > hook.reported * news_only}
+        for hook in called.values() if news_only else ():
+            hook.reported = len(hook.sizes)
+        return {
+            layer.name: [with_own_padding(layer.module, tuple(map(int, size))) for size in hook.sizes]
+            for layer, hook in called.items()
+        }
 
     def remove(self) -> None:
         """Take the hooks off the model."""
@@ -36,25 +45,22 @@ class InputSizes:
             handle.remove()
 
 
-class _LargestInput:
+class _Recorder:
     """A forward pre-hook that refers to nothing else, so the model can be copied and pickled with it."""
 
     def __init__(self, axes: int) -> None:
-        self.axes = axes
-        self.size: Size = ()
+        self.axes, self.reported = axes, 0
+        self.sizes: list[Size] = []
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if args and not torch.compiler.is_exporting():
-            self.size = largest(self.size, tuple(args[0].shape[-self.axes :]))
-
-
-def largest(*sizes: Size) -> Size:
-    """The maximum along each axis. An empty size stands for one that is not known."""
-    return tuple(max(lengths) for lengths in zip(*(size for size in sizes if size), strict=True))
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_exporting():
+            size = tuple((args[0] if args else next(iter(kwargs.values()))).shape[-self.axes :])
+            if size not in self.sizes:
+                self.sizes.append(size)
 
 
 def sized_operators(model: nn.Module, layers: Sequence[Layer], example_input: Any) -> list[Operator]:
-    """Each layer's operator, at the size that it sees when the model runs on ``example_input``, if that is given."""
+    """Each layer's operator, on the sizes that it sees when the model runs on ``example_input``, if that is given."""
     sizes = InputSizes(layers)
     try:
         if example_input is not None:
@@ -62,17 +68,14 @@ def sized_operators(model: nn.Module, layers: Sequence[Layer], example_input: An
     finally:
         sizes.remove()
     seen = sizes.seen()
-    return [
-        layer.operator.at(seen[layer.name])
-        if isinstance(layer.operator, Convolution) and layer.name in seen
-        else layer.operator
-        for layer in layers
-    ]
+    return [layer.operator.on_sizes(seen.get(layer.name, ())) for layer in layers]
 
 
 def run_example(model: nn.Module, example_input: Any) -> Any:
-    """Call the model in eval mode on an input, a tuple of arguments or a mapping of keyword arguments."""
+    """Call the model in eval mode on an input, a tuple of arguments, a mapping of keyword arguments or a `Call`."""
     with evaluating(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        if isinstance(example_input, Call):
+            return example_input.run(model)
         if isinstance(example_input, Mapping):
             return model(**example_input)
         return model(*example_input) if isinstance(example_input, tuple) else model(example_input)

@@ -1,7 +1,7 @@
 """A convolution as a linear operator."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -9,14 +9,16 @@ from typing import Self
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.modules.conv import _ConvNd
 from typing_extensions import override
+
+from lipreg.internals.torch import AnyConvolution, explicit_padding
 
 from .arguments import padding_by_axis, per_axis, zero_padding
 from .axis import Axis
+from .direct_sum import DirectSum
 from .fourier import fourier_bound
 from .kernels import absolute_sums
-from .operators import VectorOperator
+from .operators import Dense, Size, VectorOperator
 from .spectrum import spectral_norm
 
 _EXPLICIT_INPUTS = 1024  # up to this many input values, the explicit matrix is cheap, and exact
@@ -46,15 +48,15 @@ class Convolution(VectorOperator):
     _sources: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
-    def of(cls, module: _ConvNd) -> Self:
+    def of(cls, module: AnyConvolution) -> Self:
         """The operator of a torch layer."""
-        kernel_size = per_axis(module.kernel_size, axes := len(module._reversed_padding_repeated_twice) // 2)
+        kernel_size = per_axis(module.kernel_size, axes := len(explicit_padding(module)) // 2)
         dilation = per_axis(module.dilation, axes)
         # Models are often edited by assigning to `padding`. torch heeds that for zeros, and only for those.
         padding = (
             zero_padding(module.padding, kernel_size, dilation)
             if module.padding_mode == "zeros"
-            else padding_by_axis(module._reversed_padding_repeated_twice)
+            else padding_by_axis(explicit_padding(module))
         )
         return cls(
             kernel_size=kernel_size,
@@ -67,6 +69,12 @@ class Convolution(VectorOperator):
             output_padding=per_axis(module.output_padding, axes),
         )
 
+    @property
+    @override
+    def spatial_axes(self) -> int:
+        return len(self.kernel_size)
+
+    @override
     def at(self, shape: Sequence[int]) -> Self:
         """The operator on inputs whose shape ends with the spatial size."""
         size = tuple(shape[-len(self.kernel_size) :])
@@ -75,9 +83,42 @@ class Convolution(VectorOperator):
             raise ValueError(f"This convolution needs a spatial size of at least {smallest}, got shape {tuple(shape)}.")
         return replace(self, size=size)
 
+    @override
     def capped(self) -> Self:
         """The operator on an input no larger than it takes to come within 0.25% per axis of the l2 norm."""
         return self.at([axis.capped_size for axis in self.axes])
+
+    @override
+    def deciding_sizes(self, sizes: Iterable[Size]) -> tuple[Size, ...]:
+        """With zero padding, the matrix for a smaller input is part of that for a larger one. With other padding it is
+        not, and a smaller input can have the larger norm."""
+        sizes = sorted(set(sizes))
+        if sizes and (self.padding_mode == "zeros" or not any(map(any, self.padding))):
+            return (tuple(map(max, zip(*sizes, strict=True))),)
+        return tuple(sorted({self.at(size).capped(): size for size in sizes}.values()))
+
+    @override
+    def on_sizes(self, sizes: Iterable[Size]) -> VectorOperator:
+        parts = tuple(map(self.at, self.deciding_sizes(sizes))) or (self,)
+        return parts[0] if len(parts) == 1 else DirectSum(parts)
+
+    @override
+    def as_dense(self) -> Dense | None:
+        """A convolution whose stride equals its kernel is a dense layer on patches."""
+        tiles = all(axis.stride == axis.taps == axis.reach + 1 for axis in self.axes)
+        return Dense() if tiles and self.groups == 1 and not any(map(any, self.padding)) else None
+
+    @override
+    def flattened(self) -> Dense:
+        return Dense(output_axis=int(self.transposed))
+
+    @override
+    def explicit_matrix(self, weight: Tensor) -> Tensor | None:
+        if not self.size or (inputs := self.input_dimension(weight)) > _EXPLICIT_INPUTS:
+            return None
+        if inputs * self.output_dimension(weight) > _EXPLICIT_ELEMENTS:
+            return None
+        return self.apply(weight, torch.eye(inputs, dtype=weight.dtype, device=weight.device)).view(inputs, -1)
 
     @cached_property
     def axes(self) -> list[Axis]:
@@ -104,15 +145,18 @@ class Convolution(VectorOperator):
 
     @override
     def _l2_norm(self, weight: Tensor) -> Tensor:
-        if self.size and (inputs := self.input_dimension(weight)) <= _EXPLICIT_INPUTS:
-            basis = torch.eye(inputs, dtype=weight.dtype, device=weight.device)
-            if inputs * len(self.apply(weight, basis[0])) <= _EXPLICIT_ELEMENTS:
-                return spectral_norm(self.apply(weight, basis).view(inputs, -1))
+        if (matrix := self.explicit_matrix(weight)) is not None:
+            return spectral_norm(matrix)
         return weight.new_tensor(fourier_bound(self.blocks(weight), self.axes))
 
     @override
     def input_dimension(self, weight: Tensor) -> int:
         return self._channels(weight) * math.prod(self._size)
+
+    @override
+    def output_dimension(self, weight: Tensor) -> int:
+        channels = weight.shape[1] * self.groups if self.transposed else weight.shape[0]
+        return channels * math.prod(self._output_size)
 
     @override
     def apply(self, weight: Tensor, v: Tensor) -> Tensor:
@@ -151,7 +195,7 @@ class Convolution(VectorOperator):
 
     def _source_index(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         if pixels.device not in self._sources:
-            numbers = torch.arange(1, pixels.shape[1], dtype=torch.float64).view(1, 1, *self._size)
+            numbers = torch.arange(1, pixels.shape[1], dtype=torch.float64, device="cpu").view(1, 1, *self._size)
             self._sources[pixels.device] = self._pad(numbers).flatten().long().to(pixels.device)
         return torch.arange(len(pixels), device=pixels.device)[:, None], self._sources[pixels.device]
 

@@ -58,6 +58,12 @@ def inner_product(a: Tensor, b: Tensor) -> Tensor:
     return a.flatten().dot(b.flatten())
 
 
+def largest_entry(tensor: Tensor, axes: tuple[int, ...] | None = None) -> Tensor:
+    """The largest absolute value, and never zero. Dividing by it first keeps squares from overflowing or vanishing."""
+    largest = tensor.abs().amax(axes or tuple(range(tensor.ndim)), keepdim=axes is not None)
+    return largest.clamp_min_(torch.finfo(tensor.dtype).tiny)
+
+
 def _bands(matrix: Tensor) -> Tensor | None:
     """A large matrix as a batch of bands of rows. On some CPUs MKL gives ``mv`` one core, and a batch all of them."""
     if matrix.numel() < _BANDED or not matrix.is_cpu:

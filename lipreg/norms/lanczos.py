@@ -1,4 +1,4 @@
-"""The warm estimate of l2 norms that projection, spectral normalization and the monitor share.
+"""The iterative estimate of l2 norms that the constraints and the monitor share.
 
 An estimate is never above the true norm. `refine` keeps it close while a weight moves; `converge` makes it accurate
 whatever happened before. Neither reads a value back from the device, and both treat many layers in each call.
@@ -6,13 +6,15 @@ whatever happened before. Neither reads a value back from the device, and both t
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.utils.rnn import pad_sequence
 
+from lipreg.internals.torch import foreach_copy_
+
+from .kernels import inner_product, largest_entry
 from .operators import VectorOperator
 from .precision import at_least_single, without_autocast
 
@@ -22,30 +24,59 @@ _STEPS_TO_CONVERGE = 64
 _ALONE = 2**16  # vectors this long gain nothing from sharing calls
 
 
-@dataclass(eq=False)
 class Estimate:
-    """An operator's leading singular vectors, with ``u^T A v`` as its norm. Both are empty until first refined."""
+    """An operator's leading singular vectors, with ``u^T A v`` as its norm.
 
-    operator: VectorOperator
-    u: Tensor
-    v: Tensor
+    Its tensors are only ever changed in place, so that a CUDA graph which has captured a step keeps working on them.
+    """
+
+    def __init__(self, operator: VectorOperator, u: Tensor, v: Tensor) -> None:
+        self.operator, self.u, self.v = operator, u, v
+        self._direction: Tensor | None = None
+        self._direction_is_current = False
 
     @classmethod
     def start(cls, operator: VectorOperator, weight: Tensor) -> "Estimate":
         """A random start that is the same on every rank and leaves the global random state alone."""
-        v = _noise(operator.input_dimension(weight), weight)
-        return cls(operator, v.new_empty(0), v)
+        v = noise(operator.input_dimension(weight), weight).clone()
+        return cls(operator, v.new_zeros(operator.output_dimension(weight)), v)
 
     def value(self, weight: Tensor) -> Tensor:
-        """``u^T A v`` for the weight as it is now."""
+        """``u^T A v`` for the weight as it is now, in one pass over it."""
         with without_autocast(weight):
-            return self.u.dot(self.operator.apply(weight.to(self.v.dtype), self.v))
+            weight = weight.to(self.v.dtype)
+            if self.operator.spatial_axes:
+                return inner_product(self.direction(weight), weight)
+            return self.u.dot(self.operator.apply(weight, self.v))
+
+    def direction(self, weight: Tensor) -> Tensor:
+        """The gradient of ``u^T A v`` with respect to the weight. It is kept until the vectors move."""
+        if self._direction is None:
+            self._direction = torch.empty_like(weight, dtype=self.v.dtype)
+        if not self._direction_is_current:
+            with without_autocast(weight):
+                self.operator.add_outer_(self._direction.zero_(), self.u, self.v)
+            self._direction_is_current = True
+        return self._direction
+
+    def add_direction_(self, target: Tensor, amount: Tensor, alpha: float) -> None:
+        """Add ``alpha * amount`` times `direction` to the target. For a matrix, that is never formed."""
+        if self.operator.spatial_axes:
+            target.addcmul_(self.direction(target), amount, value=alpha)
+        else:
+            self.operator.add_outer_(target, (self.u * amount).to(target.dtype), self.v.to(target.dtype), alpha)
+
+    def mark_moved(self) -> None:
+        """Call this after writing to the vectors."""
+        self._direction_is_current = False
 
 
-def refine(estimates: Sequence[Estimate], weights: Sequence[Tensor], steps: int) -> Tensor:
+def refine(estimates: Sequence[Estimate], weights: Sequence[Tensor], steps: int, shake: float = 0) -> Tensor:
     """Advance each estimate by ``steps`` Lanczos steps, and return the norms. One step is one power iteration.
 
-    The weights are detached, and share a device and a type.
+    Args:
+        weights: Detached, and all of one device and type.
+        shake: How much noise to add to the start, which may lack a direction that has grown since it was found.
     """
     batches = defaultdict(list)
     for index, estimate in enumerate(estimates):
@@ -53,7 +84,8 @@ def refine(estimates: Sequence[Estimate], weights: Sequence[Tensor], steps: int)
         batches[length.bit_length() // 2 if length < _ALONE else -1 - index].append(index)
     with without_autocast(weights[0]):
         norms = [
-            _lanczos([estimates[i] for i in batch], [weights[i] for i in batch], steps) for batch in batches.values()
+            _lanczos([estimates[i] for i in batch], [weights[i] for i in batch], steps, shake)
+            for batch in batches.values()
         ]
     if len(norms) == 1:
         return norms[0]
@@ -62,49 +94,77 @@ def refine(estimates: Sequence[Estimate], weights: Sequence[Tensor], steps: int)
 
 
 def converge(estimates: Sequence[Estimate], weights: Sequence[Tensor]) -> Tensor:
-    """Like `refine`, to well within 1%. Noise is mixed in, as the old vector may miss a direction that has grown."""
-    for estimate, weight in zip(estimates, weights, strict=True):
-        mixed = estimate.v.nan_to_num() + _noise(len(estimate.v), weight) / 2
-        estimate.v = mixed / vector_norm(mixed)
-    return refine(estimates, weights, min(_STEPS_TO_CONVERGE, max(len(estimate.v) for estimate in estimates)))
+    """Like `refine`, to well within 1%."""
+    most_useful = max(min(len(estimate.v), len(estimate.u) + 1) for estimate in estimates)
+    return refine(estimates, weights, min(_STEPS_TO_CONVERGE, most_useful), shake=0.5)
 
 
-def _noise(length: int, weight: Tensor) -> Tensor:
-    noise = torch.randn(length, generator=torch.Generator().manual_seed(length), dtype=torch.float64, device="cpu")
-    return (noise / vector_norm(noise)).to(at_least_single(weight.dtype)).to(weight.device)
+def fingerprint(weight: Tensor) -> float:
+    """A number that changes with any entry of the weight, unless the change is lost in rounding beside the others."""
+    rows = weight.unsqueeze(-1).flatten(1).to(at_least_single(weight.dtype))
+    with without_autocast(weight):
+        return rows.mv(noise(rows.shape[1], weight)).dot(noise(len(rows) + 1, weight)[1:]).item()
 
 
-def _lanczos(estimates: list[Estimate], weights: list[Tensor], steps: int) -> Tensor:
-    """Run the iteration on ``A^T A``. Tensors are shaped (layers, steps, padded length)."""
-    layers = [(e.operator, w.to(e.v.dtype), e.v.numel()) for e, w in zip(estimates, weights, strict=True)]
-    vectors = [estimate.v for estimate in estimates]
-    start = pad_sequence(vectors, batch_first=True).unsqueeze(1)
-    basis = start.expand(-1, steps, -1).clone() if steps > 1 else start
-    images, returns = [], []
-    for step in range(1, steps + 1):
-        outputs = [operator.apply(w, v) for (operator, w, _), v in zip(layers, vectors, strict=True)]
-        inputs = [operator.adjoint(w, u) for (operator, w, _), u in zip(layers, outputs, strict=True)]
-        images.append(pad_sequence(outputs, batch_first=True).unsqueeze(1))
-        returns.append(pad_sequence(inputs, batch_first=True).unsqueeze(1))
-        if step < steps:
-            direction = basis[:, step : step + 1] = _orthonormal_part(returns[-1], basis[:, :step])
-            vectors = [row[:length] for row, (*_, length) in zip(direction[:, 0].unbind(), layers, strict=True)]
+def noise(length: int, weight: Tensor) -> Tensor:
+    """A random unit vector for work on this weight. It depends on the length alone, and must not be written to."""
+    return _noise(length, at_least_single(weight.dtype), weight.device)
 
-    u, v = images[0], returns[0]
+
+@lru_cache(maxsize=128)
+def _noise(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        vector = torch.randn(length, generator=torch.Generator().manual_seed(length), dtype=torch.float64, device="cpu")
+        return (vector / vector_norm(vector)).to(dtype).to(device)
+
+
+def _lanczos(estimates: list[Estimate], weights: list[Tensor], steps: int, shake: float) -> Tensor:
+    """Run the iteration on ``A^T A / scale^2``. Tensors are shaped (layers, steps, padded length).
+
+    The scale is the size of the first product, so that no square overflows or underflows, whatever the weight's size.
+    """
+    layers = [(e.operator, w.to(e.v.dtype)) for e, w in zip(estimates, weights, strict=True)]
+    us, vs = [estimate.u for estimate in estimates], [estimate.v for estimate in estimates]
+    basis = vs[0].new_zeros(len(vs), steps, max(map(len, vs)))
+    images, returns = vs[0].new_zeros(len(us), steps, max(map(len, us))), torch.zeros_like(basis)
+    basis_rows, image_rows, return_rows = _rows(basis, vs), _rows(images, us), _rows(returns, vs)
+
+    start = basis[:, :1]
+    foreach_copy_(basis_rows[0], vs)
+    if shake:
+        foreach_copy_(return_rows[0], [noise(len(v), v) for v in vs])
+        start.nan_to_num_().add_(returns[:, :1], alpha=shake).div_(vector_norm(start, dim=2, keepdim=True))
+    for step, (image, returned) in enumerate(zip(images.split(1, 1), returns.split(1, 1), strict=True)):
+        foreach_copy_(image_rows[step], [op.apply(w, v) for (op, w), v in zip(layers, basis_rows[step], strict=True)])
+        if not step:
+            scale = largest_entry(image, (1, 2))
+        image.div_(scale)
+        backs = [op.adjoint(w, u) for (op, w), u in zip(layers, image_rows[step], strict=True)]
+        foreach_copy_(return_rows[step], backs)
+        returned.div_(scale)
+        if step + 1 < steps:
+            _extend(basis[:, : step + 1], returned, out=basis[:, step + 1 : step + 2])
+
+    u, v = images, returns
     if steps > 1:
-        v = torch.cat(returns, 1)
-        mix = _leading_eigenvector(basis.bmm(v.mT))
-        u, v = mix.bmm(torch.cat(images, 1)), mix.bmm(v)
+        mix = _leading_eigenvector(basis.bmm(returns.mT))
+        u, v = mix.bmm(images), mix.bmm(returns)
     u_length = vector_norm(u, dim=2, keepdim=True).clamp_min_(torch.finfo(u.dtype).tiny)
     v_length = vector_norm(v, dim=2, keepdim=True)
     u, v = u / u_length, torch.where(v_length > 0, v / v_length, start)  # a zero weight keeps its start vector
-    for estimate, output, u_row, v_row in zip(estimates, outputs, u[:, 0].unbind(), v[:, 0].unbind(), strict=True):
-        estimate.u, estimate.v = u_row[: output.numel()], v_row[: estimate.v.numel()]
-    return (v_length / u_length).flatten()
+    foreach_copy_(us + vs, [*_rows(u, us)[0], *_rows(v, vs)[0]])
+    for estimate in estimates:
+        estimate.mark_moved()
+    return (v_length / u_length * scale).flatten()
 
 
-def _orthonormal_part(vector: Tensor, basis: Tensor) -> Tensor:
-    """The unit vector that extends the basis, or zero once the basis spans all there is.
+def _rows(padded: Tensor, vectors: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    """For each step, a view of each layer's row without its padding."""
+    return list(zip(*(rows[:, : len(v)].unbind() for rows, v in zip(padded, vectors, strict=True)), strict=True))
+
+
+def _extend(basis: Tensor, vector: Tensor, out: Tensor) -> None:
+    """Find the unit vector that the vector adds to the basis, or zero once the basis spans all there is.
 
     A second pass removes the first one's rounding errors. If those were most of the vector, nothing new was in it.
     """
@@ -112,7 +172,7 @@ def _orthonormal_part(vector: Tensor, basis: Tensor) -> Tensor:
     once = vector.baddbmm(vector.bmm(columns), basis, alpha=-1)
     twice = once.baddbmm(once.bmm(columns), basis, alpha=-1)
     length = vector_norm(twice, dim=2, keepdim=True)
-    return twice / length.masked_fill_(length + length <= vector_norm(once, dim=2, keepdim=True), torch.inf)
+    torch.div(twice, length.masked_fill_(length + length <= vector_norm(once, dim=2, keepdim=True), torch.inf), out=out)
 
 
 def _leading_eigenvector(matrices: Tensor) -> Tensor:
@@ -121,4 +181,4 @@ def _leading_eigenvector(matrices: Tensor) -> Tensor:
         size = vector_norm(matrices, dim=(1, 2), keepdim=True).clamp_min_(torch.finfo(matrices.dtype).tiny)
         matrices = (matrices / size).matrix_power(16)
     row = matrices[:, :1]
-    return row / vector_norm(row, torch.inf, dim=2, keepdim=True).clamp_min_(torch.finfo(row.dtype).tiny)
+    return row / largest_entry(row, (1, 2))

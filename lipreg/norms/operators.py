@@ -2,27 +2,58 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, Self
 
+import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 from typing_extensions import override
+
+from lipreg.internals.torch import AnyBatchNorm, foreach_abs_, foreach_add, foreach_div, foreach_sqrt_
 
 from .kernels import absolute_sums, matrix_vector, vector_matrix
 from .order import Order, as_order
-from .precision import at_least_single, widened
+from .precision import at_least_single, widened, without_autocast
 from .spectrum import spectral_norm
+
+Size = tuple[int, ...]
+"""The length of an input along each spatial axis."""
 
 
 class Operator(ABC):
-    """The linear part of a layer."""
+    """The linear part of a layer.
+
+    Attributes:
+        is_diagonal: Whether it only multiplies each entry by a gain, so that all its norms are the same.
+    """
+
+    is_diagonal = False
+
+    @property
+    def spatial_axes(self) -> int:
+        """The number of axes that it slides along. With none, its norms are the same on inputs of any size."""
+        return 0
+
+    def at(self, shape: Sequence[int]) -> Self:
+        """The operator on inputs of this shape."""
+        return self
+
+    def deciding_sizes(self, sizes: Iterable[Size]) -> tuple[Size, ...]:
+        """A few input sizes, on one of which the l2 norm is as large as on any of these."""
+        return ()
+
+    def on_sizes(self, sizes: Iterable[Size]) -> Any:
+        """An operator whose norm is the largest that this one has on these input sizes. With none, this one."""
+        return self
 
     def norm(self, weight: Tensor, p: Order) -> Tensor:
         """The operator norm in float64; an upper bound where it is not exact."""
         weight, order = widened(weight.detach()), as_order(p)
         if not weight.numel():
             return weight.new_zeros(())
-        if order == 2 and weight.isfinite().all():
+        if order == 2 and not self.is_diagonal and weight.isfinite().all():
             return self._l2_norm(weight)
         return self.line_norms(weight, order).max()
 
@@ -30,20 +61,48 @@ class Operator(ABC):
         """The view of the weight with which `line_norms` broadcasts."""
         return weight
 
+    def line_norms_of(self, operators: Sequence["Operator"], weights: Sequence[Tensor], p: float) -> Sequence[Tensor]:
+        """`line_norms` for several operators, all of them diagonal or none."""
+        return [operator.line_norms(weight, p) for operator, weight in zip(operators, weights, strict=True)]
+
+    def statistics(self) -> list[Tensor]:
+        """What the norm depends on beside the weight."""
+        return []
+
     @abstractmethod
     def line_norms(self, weight: Tensor, p: float) -> Tensor:
         """Absolute sums of the operator's columns (``p = 1``) or rows, one for each channel."""
 
-    @abstractmethod
-    def _l2_norm(self, weight: Tensor) -> Tensor: ...
+    def _l2_norm(self, weight: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 class VectorOperator(Operator):
     """An operator that can be applied to flat vectors, which is all that an iterative estimate needs."""
 
+    def capped(self) -> Self:
+        """A cheaper operator with nearly the same l2 norm, for a convolution on a large or unknown input."""
+        return self
+
+    def as_dense(self) -> "Dense | None":
+        """The product with one matrix that has the same singular values, if there is one."""
+        return None
+
+    def flattened(self) -> "VectorOperator":
+        """The product with the weight taken as a matrix. For most convolutions, its norm is no bound."""
+        return self
+
+    def explicit_matrix(self, weight: Tensor) -> Tensor | None:
+        """A matrix with the operator's l2 norm, if a small one is at hand."""
+        return None
+
     @abstractmethod
     def input_dimension(self, weight: Tensor) -> int:
         """The length of the vectors that the operator acts on."""
+
+    @abstractmethod
+    def output_dimension(self, weight: Tensor) -> int:
+        """The length of the vectors that it returns."""
 
     @abstractmethod
     def apply(self, weight: Tensor, v: Tensor) -> Tensor:
@@ -60,17 +119,44 @@ class VectorOperator(Operator):
 
 @dataclass(frozen=True)
 class Dense(VectorOperator):
-    """A matrix product. A weight with more than two axes is flattened around ``output_axis``."""
+    """A matrix product. The weight's ``output_axis`` counts the outputs, and all its other axes the inputs."""
 
     output_axis: int = 0
 
     def matrix(self, weight: Tensor) -> Tensor:
-        """The weight as (outputs, inputs)."""
-        return weight if weight.ndim == 2 else weight.movedim(self.output_axis, 0).flatten(1)
+        """The weight as (outputs, inputs). For a weight with more than two axes, this may be a copy."""
+        if weight.ndim == 2:
+            return weight.T if self.output_axis else weight
+        return weight.movedim(self.output_axis, 0).flatten(1)
+
+    def wide(self, weight: Tensor) -> Tensor:
+        """The matrix or its transpose, whichever has fewer rows, in float32 or better."""
+        matrix = self.matrix(weight).to(at_least_single(weight.dtype))
+        return matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
+
+    @contextmanager
+    def editing(self, weight: Tensor) -> Iterator[Tensor]:
+        """Yield `wide`, with autocast off. Changes to it reach the weight."""
+        with without_autocast(weight):
+            yield (wide := self.wide(weight))
+        if wide.data_ptr() != weight.data_ptr():
+            target = weight.movedim(self.output_axis, 0)
+            target.copy_((wide if len(wide) == len(target) else wide.T).reshape(target.shape))
+
+    @override
+    def as_dense(self) -> Self:
+        return self
+
+    @override
+    def explicit_matrix(self, weight: Tensor) -> Tensor:
+        return self.matrix(weight)
 
     @override
     def line_norms(self, weight: Tensor, p: float) -> Tensor:
-        return absolute_sums(self.matrix(weight), rows=p == math.inf)
+        if weight.ndim == 2:
+            return absolute_sums(weight, rows=(p == math.inf) != bool(self.output_axis))
+        axes = [axis for axis in range(weight.ndim) if (axis != self.output_axis) == (p == math.inf)]
+        return torch.linalg.vector_norm(weight, 1, axes, keepdim=True, dtype=at_least_single(weight.dtype))
 
     @override
     def _l2_norm(self, weight: Tensor) -> Tensor:
@@ -78,46 +164,73 @@ class Dense(VectorOperator):
 
     @override
     def input_dimension(self, weight: Tensor) -> int:
-        return weight.numel() // weight.shape[self.output_axis]
+        return weight.numel() // self.output_dimension(weight)
+
+    @override
+    def output_dimension(self, weight: Tensor) -> int:
+        return weight.shape[self.output_axis]
 
     @override
     def apply(self, weight: Tensor, v: Tensor) -> Tensor:
+        if weight.ndim == 2 and self.output_axis:
+            return vector_matrix(v, weight)
         return matrix_vector(self.matrix(weight), v)
 
     @override
     def adjoint(self, weight: Tensor, u: Tensor) -> Tensor:
+        if weight.ndim == 2 and self.output_axis:
+            return matrix_vector(weight, u)
         return vector_matrix(u, self.matrix(weight))
 
     @override
     def add_outer_(self, target: Tensor, u: Tensor, v: Tensor, alpha: float = 1) -> None:
+        target = target.movedim(self.output_axis, 0) if self.output_axis else target
         if target.ndim == 2:
             target.addr_(u, v, alpha=alpha)
         else:
-            target = target.movedim(self.output_axis, 0)
             target.addcmul_(u.view(-1, *[1] * (target.ndim - 1)), v.view(target.shape[1:]), value=alpha)
 
 
 @dataclass(frozen=True)
-class Gain(Operator):
-    """BatchNorm in eval mode: the diagonal matrix ``gamma / sqrt(running_var + eps)``, Gouk's Eq. 16."""
+class Diagonal(Operator):
+    """A gain for each entry, as at the end of LayerNorm."""
 
-    batch_norm: _BatchNorm
-
-    @property
-    def variance(self) -> Tensor:
-        """The running variance, looked up each time because moving a module replaces its buffers."""
-        if self.batch_norm.running_var is None:
-            raise ValueError("A BatchNorm layer without running statistics has no operator norm.")
-        return self.batch_norm.running_var
+    is_diagonal = True
 
     @override
     def line_norms(self, weight: Tensor, p: float) -> Tensor:
-        variance = self.variance.to(weight.device, at_least_single(weight.dtype))
-        return batch_norm_gain(weight, variance, self.batch_norm.eps).abs_()
+        return weight.to(at_least_single(weight.dtype)).abs()
+
+
+@dataclass(frozen=True)
+class Gain(Diagonal):
+    """BatchNorm in eval mode: the diagonal matrix ``gamma / sqrt(running_var + eps)``, Gouk's Eq. 16."""
+
+    batch_norm: AnyBatchNorm
 
     @override
-    def _l2_norm(self, weight: Tensor) -> Tensor:
-        return self.line_norms(weight, 2).max()
+    def statistics(self) -> list[Tensor]:
+        """The running variance, looked up each time because moving a module replaces its buffers."""
+        if self.batch_norm.running_var is None:
+            raise ValueError("A BatchNorm layer without running statistics has no operator norm.")
+        return [self.batch_norm.running_var]
+
+    @override
+    def line_norms(self, weight: Tensor, p: float) -> Tensor:
+        return self.line_norms_of([self], [weight], p)[0]
+
+    @override
+    def line_norms_of(self, operators: Sequence[Any], weights: Sequence[Tensor], p: float) -> Sequence[Tensor]:
+        device, dtype = weights[0].device, at_least_single(weights[0].dtype)
+        variances = [gain.statistics()[0] for gain in operators]
+        if variances[0].dtype != dtype or variances[0].device != device:
+            # Moving and casting stay apart: in one call, they give zeros on Apple's GPUs.
+            variances = [(widened(each) if dtype == torch.float64 else each).to(device).to(dtype) for each in variances]
+        deviations = foreach_add(variances, [gain.batch_norm.eps for gain in operators])
+        foreach_sqrt_(deviations)
+        gains = foreach_div(list(weights), deviations)
+        foreach_abs_(gains)
+        return gains
 
 
 def batch_norm_gain(gamma: Tensor, variance: Tensor, eps: float) -> Tensor:

@@ -13,6 +13,8 @@ def at_least_single(dtype: torch.dtype) -> torch.dtype:
 
 def widened(tensor: Tensor) -> Tensor:
     """The tensor in float64, the type for bounds. Apple's GPUs lack it, so their tensors move to the host."""
+    if tensor.is_complex():
+        raise TypeError("lipreg measures real weights only, and this one is complex.")
     return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 

@@ -7,7 +7,7 @@ import torch
 from training import Plain, loader, trainer
 
 from lipreg import LipschitzProjection, SpectralNormalization
-from lipreg.constraints.base import STATE_VERSION
+from lipreg.constraints.stored import VERSION as STATE_VERSION
 
 STORED = Path(__file__).parent / "stored"
 

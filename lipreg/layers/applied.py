@@ -1,4 +1,4 @@
-"""Subclasses of dense and convolution layers whose own ``forward`` pads the input or transforms the weight."""
+"""What a layer really applies, where a hook recomputes its weight or its own ``forward`` changes weight or input."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
 
+from lipreg.internals.torch import AnyConvolution, forward_pre_hooks, own_buffers, own_parameters
 from lipreg.norms import Convolution
 
 from .sharding import is_sharded
 
-_TORCHS = {nn.Linear.__module__, _ConvNd.__module__}
+_TORCHS = {nn.Linear.__module__, AnyConvolution.__module__}
 _PRODUCTS = {"linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
 
 
@@ -24,11 +24,19 @@ def with_own_padding(module: nn.Module, size: Sequence[int]) -> tuple[int, ...]:
     A subclass with no ``padding`` may add zeros itself, as "same" and causal convolutions do. Its matrix is then part
     of the matrix for an input that is longer by the kernel's reach.
     """
-    if isinstance(module, _ConvNd) and _has_own_forward(module) and not module.transposed:
+    if isinstance(module, AnyConvolution) and _has_own_forward(module) and not module.transposed:
         axes = Convolution.of(module).axes[::-1]
         pairs = zip(size[::-1], axes, strict=False)
         return tuple(n if axis.before or axis.after else n + axis.reach for n, axis in pairs)[::-1]
     return tuple(size)
+
+
+def recomputed_weight(module: nn.Module, attribute: str) -> Tensor | None:
+    """A weight that is no parameter, as the next forward pass will find it.
+
+    Pruning and the older ``weight_norm`` and ``spectral_norm`` set it in a hook, so it is stale after each update.
+    """
+    return getattr(_twin(module) if attribute in vars(module) else module, attribute)
 
 
 def transformed_weight(module: Any) -> Tensor | None:
@@ -36,14 +44,12 @@ def transformed_weight(module: Any) -> Tensor | None:
 
     A copy of the module is run on a small input. If that cannot be done, the stored weight is trusted.
     """
-    if not _has_own_forward(module) or module._modules:
+    if not _has_own_forward(module) or next(module.children(), None) is not None:
         return None
     if any(nn.parameter.is_lazy(each) or is_sharded(each) for each in module.parameters()):
         return None
-    twin, weight, recorder = copy.copy(module), module.weight, _AppliedWeights()
-    twin.training = False
-    for name in ("_parameters", "_buffers"):
-        vars(twin)[name] = {key: None if t is None else t.detach().clone() for key, t in vars(module)[name].items()}
+    twin, recorder = _twin(module), _AppliedWeights()
+    weight = twin.weight
     if isinstance(module, nn.Linear):
         shape = [module.in_features]
     else:
@@ -56,9 +62,30 @@ def transformed_weight(module: Any) -> Tensor | None:
     return applied
 
 
+def _twin(module: nn.Module) -> Any:
+    """A copy in eval mode that may be run without a trace on the module, with any computed weight up to date."""
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        {name: copy.copy(value) if isinstance(value, dict | list) else value for name, value in vars(module).items()}
+    )
+    twin.training = False
+    for tensors in (own_parameters(twin), own_buffers(twin)):
+        tensors.update({name: tensor.detach().clone() for name, tensor in tensors.items() if tensor is not None})
+    if before := {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}:
+        for hook in forward_pre_hooks(module):
+            with suppress(Exception), torch.no_grad():  # a hook that needs the input is not about the weight alone
+                hook(twin, ())
+        for name in before:
+            if vars(twin)[name] is before[name]:  # a hook may refer to the module itself, and not to its argument
+                vars(twin)[name] = vars(module)[name]
+    return twin
+
+
 def _has_own_forward(module: nn.Module) -> bool:
     methods = [getattr(type(module), name, nn.Linear.forward) for name in ("forward", "_conv_forward")]
-    return isinstance(module, nn.Linear | _ConvNd) and any(method.__module__ not in _TORCHS for method in methods)
+    return isinstance(module, nn.Linear | AnyConvolution) and any(
+        method.__module__ not in _TORCHS for method in methods
+    )
 
 
 class _AppliedWeights(TorchFunctionMode):

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from lipreg.layers import Layer, is_sharded
+from .layer import Layer
+from .sharding import is_sharded
 
 Conversion = Callable[[Tensor, Tensor], None]
 
@@ -37,7 +38,7 @@ class GradientHook:
         parameter = self._layer.parameter
         if is_sharded(parameter):
             raise NotImplementedError(
-                f"{self._layer.name!r} is tensor-parallel, which spectral normalization does not support."
+                f"{self._layer.name!r} is tensor-parallel, so a constraint cannot change its gradient."
             )
         if parameter is not self._parameter and parameter.requires_grad:
             self._register(parameter)

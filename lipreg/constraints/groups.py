@@ -1,0 +1,92 @@
+"""Layers that one call can treat together, and the way to their whole weights."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lipreg.internals.torch import foreach_mul_
+from lipreg.layers import Footprints, Replicas, is_sharded, updating
+from lipreg.norms import at_least_single
+
+from .member import Member
+
+
+class Group:
+    """Members that share a rule, a kind of tracker, a device and a type.
+
+    Attributes:
+        tracking: The class of the trackers, whose methods take them all at once.
+    """
+
+    def __init__(self, members: Sequence[Member], replicas: Replicas) -> None:
+        self.members, self.replicas, self.rule = members, replicas, members[0].rule
+        self.trackers: list[Any] = [member.tracker for member in members]
+        self.tracking: Any = type(self.trackers[0])
+        self._dtype, self._device = members[0].parameter.dtype, members[0].parameter.device
+        self.is_sharded = is_sharded(members[0].parameter)
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        values = [member.bound for member in self.members]
+        return torch.tensor(values, dtype=at_least_single(self._dtype), device=self._device)
+
+    @cached_property
+    def margin(self) -> float:
+        """The share of the bound to aim at. In half precision a small change would round away, so it is below 1."""
+        return 1 - torch.finfo(self._dtype).eps if self._dtype.itemsize < 4 else 1
+
+    def weights(self) -> Iterator[list[Tensor]]:
+        """Yield the whole weights, once. Changes reach the parameters, and no graph that has saved them objects."""
+        if self.members[0].layer.is_adapted:
+            yield [member.layer.weight for member in self.members]
+        elif self.is_sharded:
+            with updating(self.members[0].parameter) as whole:
+                yield [self.members[0].layer.part(whole)]
+        else:
+            yield [member.layer.part(member.parameter.data) for member in self.members]
+
+    def follow(self, weights: list[Tensor], **options: Tensor) -> Tensor:
+        """The norms after an update. Estimates come from rank 0, as each rank's kernels may round differently."""
+        norms = self.tracking.follow(self.trackers, weights, **options or {"bounds": self.bounds})
+        if self.tracking.is_iterative:
+            self.replicas.share([norms])
+        return norms
+
+    def factors(self, norms: Tensor, bounds: Tensor | float, settling: bool) -> Tensor:
+        """``1 / max(1, norm / bound)``. Settling overlooks an excess that is only rounding, so it can be repeated."""
+        ratios = bounds / norms
+        if not settling and self.margin == 1:
+            return ratios.clamp_max_(1)
+        return torch.where(ratios < 1 - 64 * settling * torch.finfo(norms.dtype).eps, ratios * self.margin, 1)
+
+    def rescale_(self, weights: list[Tensor], norms: Tensor, settling: bool = False) -> None:
+        """Gouk's Eq. 14, ``W <- W / max(1, norm / bound)``."""
+        factors = self.factors(norms, self.bounds, settling)
+        if weights[0].ndim == 1:  # a GPU treats a whole list in one kernel only if each tensor has a factor per entry
+            foreach_mul_(weights, factors[self._owners].split([len(weight) for weight in weights]))
+        else:
+            foreach_mul_(weights, factors.unbind())
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        lengths = torch.tensor([member.parameter.numel() for member in self.members], device="cpu")
+        return torch.repeat_interleave(lengths).to(self._device)
+
+
+def grouped(members: Sequence[Member], replicas: Replicas) -> list[Group]:
+    """A weight that must be gathered or merged goes alone, so that one copy exists at a time. A weight that is tied to
+    an earlier one goes in a later group, so that it is measured after that one has shrunk."""
+    groups, earlier = defaultdict(list), Footprints()
+    for member in members:
+        parameter, tracker, layer = member.parameter, member.tracker, member.layer
+        alone = is_sharded(parameter) or layer.is_adapted or earlier.tied_to(layer)
+        shape = type(layer.operator) if layer.operator.is_diagonal else None, parameter.ndim == 1, tracker.needs_size
+        groups[member if alone else (member.rule, type(tracker), parameter.device, parameter.dtype, shape)].append(
+            member
+        )
+        earlier.add(layer)
+    return [Group(group, replicas) for group in groups.values()]

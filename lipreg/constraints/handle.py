@@ -1,0 +1,248 @@
+"""The handle on a constraint: when its rules act, what it reports, and what it stores."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lipreg.checks import abridged
+from lipreg.layers import Replicas, all_layers, is_sharded, left_out, run_example, tied_outsiders
+
+from . import settling, stored
+from .divergence import DivergenceWatch
+from .groups import Group, grouped
+from .member import Member
+from .membership import Membership
+from .network import NetworkBound
+from .settings import Settings
+
+_HEAVY = 4  # a first projection that shrinks a layer more than this many times is reported
+
+
+class Constraint:
+    """A constraint on a model's weights, attached to its optimizers.
+
+    A chosen layer is *held*, which means kept to its bound, from the moment that it exists, is trainable and belongs to
+    one of the optimizers. Updates use quick estimates where a norm is costly; `settle` makes the bounds hold accurately.
+    """
+
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        self._fsdp_modules = [module for module in model.modules() if hasattr(module, "reshard")]
+        self._reshard()
+        members, self._obstacles = settings.members(model)
+        self._network = NetworkBound(model, members, settings, self._take_on) if settings.network else None
+        self._membership = Membership(model, self._network.members if self._network else members)
+        self._replicas, self._watch = Replicas(), DivergenceWatch()
+        self._groups: dict[tuple[Member, ...], list[Group]] = {}
+        self._prepared: list[Member] = []  # whose rules have readied them for an update that has not ended yet
+
+    def attach(
+        self, optimizers: Iterable[Optimizer], example_input: Any = None, state: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Hook into the optimizers, and impose the constraint at once."""
+        members = self._membership.members
+        try:
+            self._membership.hook_into(optimizers, self._before_update, self._after_update, self._before_forward)
+            if not self._membership.trainable() and all(member.parameter.requires_grad for member in members):
+                names = abridged(member.layer.name for member in members)
+                raise ValueError(f"No optimizer updates any of the layers to constrain: {names}.")
+            if state:
+                self.load_state_dict(state)
+            self._membership.hooks += self._network.watch() if self._network else []
+            if example_input is not None and (self._network or any(each.tracker.needs_size for each in members)):
+                run_example(self._model, example_input)
+            self.settle()
+        except BaseException:
+            self.detach()
+            raise
+        return self
+
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        """Move over to these optimizers, if they have replaced those that the constraint is attached to."""
+        if list(optimizers) != list(self._membership.optimizers):
+            self._membership.hook_into(optimizers, self._before_update, self._after_update, self._before_forward)
+            self.settle()
+
+    def settle(self) -> None:
+        """Make every held layer meet its bound within 1%. Call it before you evaluate or save the model.
+
+        It changes nothing when called again. In distributed training, every rank must call it.
+
+        Raises:
+            FloatingPointError: If a weight has become NaN or infinite.
+        """
+        self._reshard()
+        self._membership.hold(self._membership.trainable())
+        self._prepared = []
+        self._settle_and_check(list(self._membership.held))
+
+    @contextmanager
+    def settled(self, copy: nn.Module | None = None) -> Iterator[list[Tensor]]:
+        """Settle for the length of a ``with`` block, after which training goes on exactly as if no one had looked.
+
+        Args:
+            copy: A copy of the model to settle in its place, such as an average of its weights.
+
+        Yields:
+            The weights that settling changed. They change back, so clone what you keep of them.
+        """
+        self._reshard()
+        members = list(self._membership.held) if copy is None else self._twins(copy)
+        with settling.undone_afterwards(members, lambda: self._settle_and_check(members)) as changed:
+            yield changed
+
+    def settle_copy(self, copy: nn.Module) -> None:
+        """Impose the same bounds on a copy of the model for good."""
+        self._settle(self._twins(copy))
+
+    def remove(self) -> None:
+        """Settle the weights, and take every hook off the model and the optimizers."""
+        try:
+            self.settle()
+        finally:
+            self.detach()
+
+    def abort(self) -> None:
+        """Like `remove`, after an exception: it trusts no half-written state and waits for no other rank."""
+        self._replicas.are_several = False
+        intact = [m for m in self._membership.held if m.layer.parameter is not None and not is_sharded(m.parameter)]
+        try:
+            self._settle(intact)
+        finally:
+            self.detach()
+
+    def detach(self) -> None:
+        """Take the hooks off and leave the weights as they are."""
+        self._membership.disband()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        return self.abort() if error_type else self.remove()
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        """The bound on each held layer, by name."""
+        return {member.layer.name: member.bound for member in self._membership.held}
+
+    def summary(self) -> str:
+        """What is constrained and what is not, and why."""
+        membership, reasons = self._membership, dict(self._obstacles)
+        for member in membership.members:
+            idle = "in no optimizer" if member.parameter.requires_grad else "frozen"
+            reasons[member.layer.name] = membership.waits_for(member) or idle
+        held = [member.layer for member in membership.held]
+        kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(layer.kind for layer in held).items()) or "none yet"
+        lines = [f"{self._settings.goal(membership.members)} on {len(held)} layer(s): {kinds}."]
+        lines += self._settings.remarks(list(membership.held))
+        if tied := tied_outsiders(self._model, held):
+            lines.append(f"Changed through a tie: {tied}.")
+        if free := left_out(self._model, held, reasons):
+            lines.append(f"Left free: {free}.")
+        if sum(bool(membership.members_of(optimizer)) for optimizer in membership.optimizers) > 1:
+            lines.append("The layers belong to several optimizers. To leave a GAN's generator free, pass `layers`.")
+        return "\n".join(lines)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs to go on as if it had not stopped: numbers and tensors only."""
+        layers = {member.layer.name: member.state_dict() for member in self._membership.members}
+        return {"version": stored.VERSION, "steps": self._watch.steps, "layers": layers}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore `state_dict`. Load the model's weights too, from the same moment."""
+        layers = stored.layers_of(state, normalizes="gain" in self._membership.members[0].rule.stored)
+        self._watch, self._groups = DivergenceWatch(state["steps"]), {}
+        for member in self._membership.members:
+            if member.layer.name in layers:
+                member.load_state_dict(layers[member.layer.name])
+
+    def _before_forward(self, optimizer: Optimizer) -> None:
+        """An optimizer such as LBFGS runs the model again in the middle of its update."""
+        self._impose(self._prepared)
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        self._reshard()
+        members = self._membership.updated_by(optimizer)
+        used = [member for member in members if member.parameter.grad is not None]
+        if self._network:
+            self._network.check_traced(used)
+        new, unsized = self._membership.hold(members), [member for member in used if member.tracker.needs_size]
+        if unsized:
+            self._membership.adopt_sizes(unsized, self._replicas, or_large=True)
+        if new or unsized:
+            self._settle(list(self._membership.held) if self._network else list(dict.fromkeys(new + unsized)))
+        self._membership.adopt_new_sizes()
+        if due := [member for member in used if member.rule.before_update and member not in self._prepared]:
+            self._prepared += due
+            for group in self._grouped(due):
+                for weights in group.weights():
+                    group.rule.before_update(group, weights)
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        self._watch.count_step()
+        if self._network and self._settings.strict and self._network.update():
+            self._groups = {}
+        held, members = self._membership.held, self._membership.updated_by(optimizer)
+        self._impose(
+            self._prepared or [m for m in members if m in held and not (m.rule.before_update or m.tracker.needs_size)]
+        )
+
+    def _impose(self, members: Sequence[Member]) -> None:
+        self._share_statistics(members)
+        for group in self._grouped(members):
+            for weights in group.weights():
+                self._watch.record(group.members, group.rule.after_update(group, weights))
+        self._prepared = []
+
+    def _grouped(self, members: Sequence[Member]) -> list[Group]:
+        if (key := tuple(members)) not in self._groups:
+            if len(self._groups) >= 16:  # a model that uses other layers at each step has no end of keys
+                self._groups.clear()
+            self._groups[key] = grouped(key, self._replicas)
+        return self._groups[key]
+
+    def _take_on(self, members: Sequence[Member]) -> None:
+        """Hold members whose bounds have just become known."""
+        self._settle(self._membership.hold([member for member in self._membership.trainable() if member in members]))
+
+    def _settle_and_check(self, members: Sequence[Member]) -> None:
+        self._membership.adopt_sizes(members, self._replicas)
+        self._settle(members)
+        self._watch.check()
+
+    @torch.inference_mode(False)
+    def _settle(self, members: Sequence[Member]) -> None:
+        if self._network and self._network.update():
+            self._groups = {}
+        self._share_statistics(members)
+        first = {member for member in members if member.settled_as is None and self._settings.erases}
+        norms = settling.settle(members, self._replicas, self._watch)
+        excess = {m.layer.name: norm / m.bound for m, norm in norms.items() if m in first and m.bound}
+        if heavy := sorted(((ratio, name) for name, ratio in excess.items() if ratio > _HEAVY), reverse=True):
+            warnings.warn(
+                f"The first projection shrank these layers heavily: {abridged((f'{n} {r:.3g}x' for r, n in heavy), 6)}. "
+                "That erases what a trained model has learned: to fine-tune, use `relative=True`.",
+                stacklevel=2,
+            )
+
+    def _twins(self, copy: nn.Module) -> list[Member]:
+        layers = {layer.name: layer for layer in all_layers(copy)}
+        return [member.twin(layers[member.layer.name]) for member in self._membership.held]
+
+    def _share_statistics(self, members: Sequence[Member]) -> None:
+        """Between DDP's broadcasts each rank has a running variance of its own, which would part the replicas."""
+        if self._replicas.are_several and members:
+            statistics = [tensor for member in members for tensor in member.layer.operator.statistics()]
+            self._replicas.share(statistics, members[0].parameter.device)
+
+    def _reshard(self) -> None:
+        """After a forward pass with no backward, FSDP2 leaves a gathered copy in place of the real parameter."""
+        for module in self._fsdp_modules:
+            module.reshard()  # type: ignore[operator]

@@ -1,0 +1,84 @@
+"""One layer under a constraint."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from lipreg.layers import Layer
+from lipreg.norms import at_least_single, fingerprint
+
+if TYPE_CHECKING:
+    from .rules import Rule
+
+_STORED = ("reference", "withheld", "settled_as")
+
+
+@dataclass(eq=False)
+class Member:
+    """One layer under a constraint.
+
+    Attributes:
+        asked: The bound as it was given, or NaN until the network's graph tells it.
+        is_relative: Whether ``asked`` is a multiple of ``reference``.
+        reference: The layer's norm at the start, once that has been taken.
+        state: The rule's own numbers and tensors.
+        withheld: The factor by which a convolution was shrunk while its input size was not known.
+        settled_as: The weight's fingerprint and the bound when it was last settled.
+    """
+
+    layer: Layer
+    rule: "Rule"
+    tracker: Any
+    asked: float
+    is_relative: bool = False
+    reference: float | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+    withheld: float | None = None
+    settled_as: tuple[float, float] | None = None
+
+    @property
+    def parameter(self) -> Tensor:
+        """The layer's parameter, which pruning or a parametrization may have taken away since the start."""
+        if (parameter := self.layer.parameter) is None:
+            raise RuntimeError(
+                f"The layer {self.layer.name!r} was pruned or parametrized while under a constraint, which can then "
+                "no longer hold it. Leave it out of one of the two, or prune after training."
+            )
+        return parameter
+
+    @property
+    def bound(self) -> float:
+        """A layer that starts at zero has no scale to be relative to, and is left free."""
+        if self.reference is None:
+            return self.asked
+        return self.asked * self.reference if self.reference else math.inf
+
+    def mark(self, weight: Tensor) -> tuple[float, float]:
+        """What `settled_as` would be for this weight. Any edit changes it, even one through ``.data``."""
+        return fingerprint(weight), self.bound
+
+    def twin(self, layer: Layer) -> "Member":
+        """The same constraint on the layer's counterpart in a copy of the model."""
+        return replace(
+            self, layer=layer, tracker=self.tracker.renewed(layer.operator), state={}, withheld=None, settled_as=None
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in _STORED} | self.tracker.state_dict() | self.state
+        return {key: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for key, value in state.items()}
+
+    def load_state_dict(self, stored: Mapping[str, Any]) -> None:
+        """Tensors are overwritten in place where they exist, since a CUDA graph may have captured them."""
+        weight = self.parameter
+        vars(self).update({name: stored[name] for name in _STORED})
+        self.tracker.load_state_dict(stored, weight)
+        former, self.state = self.state, {key: stored[key] for key in self.rule.stored if key in stored}
+        for key, value in self.state.items():
+            if isinstance(value, Tensor):
+                value = value.to(at_least_single(weight.dtype)).to(weight.device, copy=True)
+                self.state[key] = (
+                    former[key].copy_(value) if key in former and former[key].shape == value.shape else value
+                )

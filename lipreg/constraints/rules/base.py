@@ -1,0 +1,37 @@
+"""What a rule supplies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from lipreg.constraints.groups import Group
+
+
+@dataclass(frozen=True)
+class Rule(ABC):
+    """A way of bringing a group's weights to their bounds, in place. What it remembers is in each member's ``state``.
+
+    Attributes:
+        strict: Whether the bound must hold after every update.
+        is_approximate: Whether settling must leave a weight alone that the rule's own estimate accepts.
+        stored: The keys of that state.
+        before_update: If given, it is called with a group and its weights once their gradients are ready.
+        convert_gradient: If given, it is called with a member, a gradient to change in place, and the weight.
+    """
+
+    strict: bool = False
+    is_approximate: bool = False
+    stored: ClassVar[tuple[str, ...]] = ()
+    before_update: ClassVar[Callable[..., None] | None] = None
+    convert_gradient: ClassVar[Callable[..., None] | None] = None
+
+    @abstractmethod
+    def after_update(self, group: Group, weights: list[Tensor]) -> Tensor:
+        """Act quickly. Return one number for each weight, such as its norm, that is finite unless the weight is not."""
+
+    @abstractmethod
+    def settle(self, group: Group, weights: list[Tensor], norms: Tensor) -> None:
+        """Act accurately, given accurate norms."""

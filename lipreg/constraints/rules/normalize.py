@@ -1,0 +1,75 @@
+"""Spectral normalization in place.
+
+The module holds ``N = c W / sigma(W)`` whenever anything but the optimizer looks. Backward turns the gradient of ``N``
+into that of ``W``; the weight is scaled back to ``W`` for the update, and normalized again after it. The state is
+``gain``, which is ``sigma / c``, and a ``sample`` of ``N``, by which a weight that someone replaced is noticed.
+"""
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from lipreg.internals.torch import foreach_copy_, foreach_div_, foreach_mul_
+from lipreg.norms import inner_product, without_autocast
+
+from .base import Group, Member, Rule
+
+_SAMPLED = 32
+_REPLACED = 0.3  # SAM and Lookahead move a weight by less than this share, and it must keep its gain
+_LEAST_GAIN = 1e-12  # weight decay could take W further, to where its gradient overflows; N does not depend on it
+
+
+class Normalize(Rule):
+    stored = ("gain", "sample")
+
+    def convert_gradient(self, member: Member, gradient: Tensor, weight: Tensor) -> None:  # type: ignore[override]
+        """``G <- (G - <G, N> u v^T / c) * c / sigma``. Until a convolution's size is known, sigma is a constant."""
+        if estimate := member.tracker.estimate:
+            with without_autocast(weight):
+                estimate.add_direction_(gradient, inner_product(gradient, weight), -1 / member.bound)
+        gradient.div_(member.state["gain"])
+
+    def before_update(self, group: Group, weights: list[Tensor]) -> None:  # type: ignore[override]
+        gains = _gains(group, weights).unbind()
+        foreach_copy_([member.state["gain"] for member in group.members], gains)
+        foreach_mul_([member.state["sample"] for member in group.members], 0)  # if the update fails, this is W
+        foreach_mul_(weights, gains)
+
+    def after_update(self, group: Group, weights: list[Tensor]) -> Tensor:
+        previous = torch.stack([member.state["gain"] for member in group.members]).mul_(group.bounds)
+        _normalize(group, weights, norms := group.follow(weights, previous=previous))
+        return norms
+
+    def settle(self, group: Group, weights: list[Tensor], norms: Tensor) -> None:
+        if weights[0].dtype.itemsize < 4:
+            raise ValueError(
+                f"Spectral normalization needs float32 or float64 weights, and {group.members[0].layer.name!r} has "
+                f"{weights[0].dtype}: scaling them back and forth at each step would make them drift. Use mixed "
+                "precision, such as 'bf16-mixed', or a projection with p=2."
+            )
+        _normalize(group, weights, norms, earlier=_gains(group, weights))
+
+
+def _gains(group: Group, weights: list[Tensor]) -> Tensor:
+    """``sigma / c`` for each weight; 1 for one that was replaced, and so is the new ``W``."""
+    now = torch.stack([_sampled(weight) for weight in weights])
+    for member, sample in zip(group.members, now, strict=True):
+        if len(member.state) < 2:
+            member.state = {"gain": sample.new_ones(()), "sample": sample.clone()} | member.state
+    then = torch.stack([member.state["sample"] for member in group.members])
+    replaced = vector_norm(now - then, torch.inf, 1) > _REPLACED * vector_norm(then, torch.inf, 1)
+    return torch.stack([member.state["gain"] for member in group.members]).masked_fill_(replaced, 1)
+
+
+def _normalize(group: Group, weights: list[Tensor], norms: Tensor, earlier: Tensor | None = None) -> None:
+    gains = norms / group.bounds
+    gains.masked_fill_(gains == 0, 1)
+    foreach_div_(weights, gains.unbind())
+    gains = (gains if earlier is None else gains * earlier).clamp_min_(_LEAST_GAIN)
+    foreach_copy_([member.state["gain"] for member in group.members], gains.unbind())
+    foreach_copy_([member.state["sample"] for member in group.members], [_sampled(weight) for weight in weights])
+
+
+def _sampled(weight: Tensor) -> Tensor:
+    """A view of entries from all over the weight."""
+    return weight.as_strided((_SAMPLED,), ((weight.numel() - 1) // (_SAMPLED - 1),))

@@ -1,0 +1,30 @@
+"""Keep every singular value of a dense layer at the bound."""
+
+from torch import Tensor
+
+from lipreg.norms import orthogonalize_, remove_stretch_
+
+from .base import Group, Member, Rule
+
+
+class Orthogonal(Rule):
+    def convert_gradient(self, member: Member, gradient: Tensor, weight: Tensor) -> None:  # type: ignore[override]
+        """The optimizer sees only the part of the gradient that turns the weight."""
+        operator = member.tracker.operator
+        with operator.editing(gradient) as matrix:
+            remove_stretch_(matrix, operator.wide(weight), member.bound)
+
+    def after_update(self, group: Group, weights: list[Tensor]) -> Tensor:
+        return _orthogonalize(group, weights, tolerance=1e-3 if self.strict else 2e-2)
+
+    def settle(self, group: Group, weights: list[Tensor], norms: Tensor) -> None:
+        _orthogonalize(group, weights, tolerance=0)
+
+
+def _orthogonalize(group: Group, weights: list[Tensor], tolerance: float) -> Tensor:
+    errors = []
+    for member, weight in zip(group.members, weights, strict=True):
+        with member.tracker.operator.editing(weight) as matrix:
+            errors.append(orthogonalize_(matrix, member.bound * group.margin, tolerance))
+    group.replicas.share(weights)
+    return group.bounds.new_tensor(errors)

@@ -1,0 +1,98 @@
+"""Settling: making weights meet their bounds accurately, whatever happened to them since the last time."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from lipreg.layers import Replicas, local_part
+from lipreg.norms import fingerprint
+
+from .divergence import DivergenceWatch
+from .groups import Group, grouped
+from .member import Member
+
+
+def settle(members: Sequence[Member], replicas: Replicas, watch: DivergenceWatch) -> dict[Member, float]:
+    """Settle the members that have changed since they last were. Return their norms as they were found."""
+    found: dict[Member, float] = {}
+    for whole in grouped(members, replicas):
+        for weights in whole.weights():
+            settled = torch.tensor(list(map(_is_settled, whole.members, weights)), device="cpu")
+            replicas.share([settled], weights[0].device)
+            if due := {m: w for m, w, done in zip(whole.members, weights, settled.tolist(), strict=True) if not done}:
+                found |= _settle_group(Group(list(due), replicas), list(due.values()), watch)
+    return found
+
+
+@contextmanager
+def undone_afterwards(members: Sequence[Member], change: Callable[[], object]) -> Iterator[list[Tensor]]:
+    """Make a change to the members for the length of a block, and yield the weights that it altered.
+
+    Afterwards the members' state is as it was. So is each weight, unless someone else wrote to it within the block.
+    """
+    states = {member: member.state_dict() for member in members}
+    parameters = {parameter for member in members for parameter in member.layer.factors}
+    originals = {local_part(parameter): local_part(parameter).clone() for parameter in parameters}
+    marks: dict[Tensor, float] = {}
+    try:
+        change()
+        originals = {weight: original for weight, original in originals.items() if not weight.equal(original)}
+        marks = {weight: fingerprint(weight) for weight in originals}
+        yield list(originals)
+    finally:
+        for weight, original in originals.items():
+            if weight not in marks or fingerprint(weight) == marks[weight]:
+                weight.copy_(original)
+        for member, state in states.items():
+            member.load_state_dict(state)
+
+
+def _settle_group(group: Group, weights: list[Tensor], watch: DivergenceWatch) -> dict[Member, float]:
+    for member, weight in zip(group.members, weights, strict=True):
+        if member.withheld and (member.settled_as is None or member.settled_as[0] == fingerprint(weight)):
+            weight.mul_(member.withheld)
+        member.withheld = None
+    norms = group.tracking.converge(group.trackers, weights)
+    group.replicas.share([norms])
+    watch.record(group.members, norms)
+    found = dict(zip(group.members, norms.tolist(), strict=True))
+    for member, norm in found.items():
+        if member.reference is None and (member.is_relative or not member.asked) and not member.tracker.needs_size:
+            _take_reference(member, norm)
+    if not group.trackers[0].needs_size or group.rule.before_update:
+        group.rule.settle(group, weights, norms)
+    elif not group.members[0].layer.is_adapted:
+        _shrink_for_any_size(group, weights, norms)
+    for member, weight in zip(group.members, weights, strict=True):
+        member.settled_as = member.mark(member.layer.weight if member.layer.is_adapted else weight)
+    return found
+
+
+def _is_settled(member: Member, weight: Tensor) -> bool:
+    tracker = member.tracker
+    if member.rule.is_approximate and tracker.estimate and member.state:
+        return abs(tracker.estimate.value(weight).item() / member.bound - 1) < 1e-3
+    return tracker.is_iterative and member.settled_as == member.mark(weight)
+
+
+def _shrink_for_any_size(group: Group, weights: list[Tensor], norms: Tensor) -> None:
+    """Until its input size is known, a convolution must meet its bound on every size. That is stricter than need be, so
+    the factor is remembered, and undone the next time that the weight is settled."""
+    bounds = group.bounds.masked_fill(group.bounds == 0, torch.inf)
+    factors = group.factors(torch.ones_like(norms) if group.members[0].is_relative else norms, bounds, settling=True)
+    for member, weight, factor in zip(group.members, weights, factors.tolist(), strict=True):
+        weight.mul_(factor)
+        member.withheld = 1 / factor if factor else None
+
+
+def _take_reference(member: Member, norm: float) -> None:
+    """A bound of 0 is what `layer_norms` gives for a layer that starts at zero, and is accepted for such a layer."""
+    name = member.layer.name
+    if norm and not member.asked:
+        raise ValueError(f"The bound for {name!r} must be a positive number: 0 would erase the layer.")
+    if not norm:
+        warnings.warn(f"The layer {name!r} is left free: held to its norm of 0, it could not learn.", stacklevel=2)
+    member.reference = norm

@@ -1,0 +1,128 @@
+"""Lowering the singular values of wide matrices to a bound, in place: exactly, or within a few leading directions.
+
+Each way computes ``W <- W - S W`` with ``S = I - min(1, bound / sqrt(W W^T))``, on all rows or on a subspace of them.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.linalg import cholesky_ex, solve_triangular
+
+from .kernels import largest_entry
+from .precision import widened
+
+
+def clip_exactly_(matrix: Tensor, bound: float) -> float:
+    """Clip by an eigendecomposition, for which the host waits. Return the largest entry's size as it was."""
+    size = largest_entry(matrix).item()
+    if not size < math.inf:
+        return size
+    unit = matrix / size
+    if bound < 0.05 * size:  # float32 cannot tell the bound from zero beside singular values that are so much larger
+        unit = widened(unit)
+    squares, vectors = torch.linalg.eigh(unit @ unit.T)
+    squares += squares[-1] * 4 * torch.finfo(squares.dtype).eps  # what rounding may have hidden
+    first = int((squares <= (bound / size) ** 2).sum())  # the values ascend
+    kept, vectors = bound / squares[first:].sqrt(), vectors[:, first:]
+    if first == 0:  # nothing of the old matrix is left, so none of its rounding errors should be
+        matrix.copy_(((vectors * kept) @ (vectors.T @ unit)).to(matrix.dtype))
+    elif first < len(squares):
+        matrix.copy_(unit.mul(size).addmm_(vectors * (size - kept), vectors.T @ unit, alpha=-1).to(matrix.dtype))
+    return size
+
+
+def clip_whole_(matrices: Sequence[Tensor], bounds: Tensor) -> Tensor:
+    """Clip matrices that have the same, small number of rows. Return the Frobenius norms as they were."""
+    shrink, _, levels, sizes = _shrinkers(matrices, bounds)
+    keep = (torch.eye(shrink.shape[1], dtype=shrink.dtype, device=shrink.device) - shrink) * (
+        bounds / levels
+    ).nan_to_num_(1)[:, None, None]
+    for matrix, each in zip(matrices, keep, strict=True):
+        matrix.copy_(each @ matrix)
+    return sizes
+
+
+def clip_leading_(matrices: Sequence[Tensor], blocks: Sequence[Tensor], bounds: Tensor) -> Tensor:
+    """Clip each matrix within the span of its block and of that block's product with ``W W^T``.
+
+    Args:
+        blocks: For each matrix, the same number of orthonormal rows. They move on towards what exceeded the bound.
+
+    Returns:
+        For each matrix, its Frobenius norm within that span, as it was.
+    """
+    count = len(blocks[0])
+    bases, parts = [], []
+    for matrix, block in zip(matrices, blocks, strict=True):
+        known = block @ matrix
+        further = (known / largest_entry(known)) @ matrix.T
+        new = torch.linalg.qr(torch.cat([block, further / largest_entry(further)]).T).Q.T[count:]
+        bases.append(torch.cat([block, new]))
+        parts.append(torch.cat([known, new @ matrix]))
+    shrink, preference, levels, sizes = _shrinkers(parts, bounds)
+    turns = torch.linalg.qr(preference[:, :, :count]).Q.mT
+    for matrix, block, basis, part, each, turn, factor in zip(
+        matrices, blocks, bases, parts, shrink, turns, (bounds / levels).nan_to_num_(1), strict=True
+    ):
+        if matrix.stride(0) == 1:
+            matrix.T.addmm_(part.T, each @ basis, alpha=-1)
+        else:
+            matrix.addmm_((each @ basis).T, part, alpha=-1)
+        matrix.mul_(factor)
+        torch.mm(turn, basis, out=block)
+    return sizes
+
+
+def _shrinkers(parts: Sequence[Tensor], bounds: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Find each ``S`` with matrix products and a Cholesky factor alone, so that the host never waits.
+
+    Returns:
+        ``S``, which is exactly zero for a feasible part; a matrix whose large eigenvalues mark the leading directions;
+        the level that ``S`` clips to, which is above the bound only if the part is so much larger that rounding would
+        hide the bound; and the parts' Frobenius norms.
+    """
+    eps = torch.finfo(bounds.dtype).eps
+    resolution, reach = eps**0.4, eps**-0.35  # in float32, 0.2% and 265 times the bound
+    scales = torch.stack([largest_entry(part) for part in parts]).flatten()
+    grams = torch.stack([(unit := part / scale) @ unit.T for part, scale in zip(parts, scales, strict=True)])
+    sizes = grams.diagonal(dim1=1, dim2=2).sum(1).sqrt() * scales
+    levels = bounds.maximum(sizes / reach)
+    grams *= (scales / levels).square()[:, None, None]
+    identity = torch.eye(grams.shape[1], dtype=grams.dtype, device=grams.device)
+    feasible = cholesky_ex((1 + resolution) * identity - grams).info == 0
+
+    # The Cayley transform c = (x - 1) / (x + 1) takes each squared singular value x into (-1, 1), and the bound to 0.
+    inverse_root = solve_triangular(cholesky_ex(grams + identity).L, identity.expand_as(grams), upper=False)
+    cayley = torch.baddbmm(identity, inverse_root.mT, inverse_root, alpha=-2)
+    above = (_sign(cayley, resolution / 2) + identity) / 2  # projects on the directions that exceed the bound
+    excess = above.bmm(cayley)
+    # min(1, 1 / sqrt(x)) = (1 - c) / sqrt(1 - c^2), with c taken as 0 where it is negative.
+    keep = _over_root(identity - excess, torch.baddbmm(identity, excess, excess, alpha=-1), reach / 8)
+    shrink = (identity - keep).masked_fill_(feasible[:, None, None], 0)
+    preference = ((cayley + identity).matrix_power(4) / 2 + above).matrix_power(4)
+    return shrink, preference, levels, sizes
+
+
+def _sign(matrices: Tensor, least: float) -> Tensor:
+    """The sign of symmetric matrices, for eigenvalues whose size is from ``least`` to 1, by Newton-Schulz steps.
+
+    Each step is the odd cubic that brings that range closest to 1. The range is widened by 1% against rounding.
+    """
+    low, high = least, 1.01
+    while high - low > least:
+        slope = math.sqrt(3 / (low * low + low * high + high * high))
+        matrices = torch.baddbmm(matrices, matrices.bmm(matrices), matrices, beta=1.5 * slope, alpha=-0.5 * slope**3)
+        low = 1.5 * slope * low - 0.5 * (slope * low) ** 3
+        high = 1 + 0.01 * (1 - low)
+    return matrices
+
+
+def _over_root(numerators: Tensor, squares: Tensor, reach: float) -> Tensor:
+    """``numerators / sqrt(squares)``, for commuting matrices. Roots below ``1 / reach`` give too small a result."""
+    identity = torch.eye(squares.shape[1], dtype=squares.dtype, device=squares.device)
+    for _ in range(math.ceil(math.log(reach, 1.5)) + 1):
+        step = torch.add(1.5 * identity, squares, alpha=-0.5)
+        numerators, squares = step.bmm(numerators), step.bmm(squares).bmm(step)
+    return numerators

@@ -1,0 +1,194 @@
+"""A layer's norm while its weight is trained: computed afresh, or estimated from the previous update's vectors.
+
+The class methods take the trackers of several weights that share a device and a type, and return one norm for each.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from lipreg.internals.torch import foreach_max
+
+from .lanczos import Estimate, converge, refine
+from .operators import Operator, Size, VectorOperator
+from .pace import Pace
+from .precision import at_least_single
+
+_AUDIT_STEPS = 12
+_AUDIT_SHAKE = 0.2
+
+
+class Tracker:
+    """A norm that is cheap to compute exactly: l1, l-infinity, or any norm of a diagonal.
+
+    Attributes:
+        sizes: The input sizes on which a convolution's l2 norm is taken.
+        needs_size: Whether the norm waits for a first such size.
+    """
+
+    sizes: tuple[Size, ...] = ()
+    needs_size = False
+    is_iterative = False
+
+    def __init__(self, operator: Operator, p: float) -> None:
+        self.operator, self.p = operator, p
+
+    @classmethod
+    def line_norms(cls, trackers: Sequence[Self], weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The norms of each weight's rows, columns or channels."""
+        operators = [tracker.operator for tracker in trackers]
+        return operators[0].line_norms_of(operators, weights, trackers[0].p)
+
+    @classmethod
+    def follow(cls, trackers: Sequence[Self], weights: Sequence[Tensor], bounds: Tensor | None = None) -> Tensor:
+        """The norms after an update. A norm that is far below its bound may be given less effort."""
+        return torch.stack(foreach_max(list(cls.line_norms(trackers, weights))))
+
+    @classmethod
+    def converge(cls, trackers: Sequence[Self], weights: Sequence[Tensor]) -> Tensor:
+        """The norms to well within 1%, whatever happened to the weights before."""
+        return cls.follow(trackers, weights)
+
+    def renewed(self, operator: Operator) -> "Tracker":
+        """A tracker like this one, for the same layer in a copy of the model."""
+        return Tracker(operator, self.p)
+
+    def add_sizes(self, sizes: Iterable[Size]) -> bool:
+        """Cover inputs of these sizes too. Return whether that changes the norm."""
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any], weight: Tensor) -> None: ...
+
+
+class IterativeTracker(Tracker):
+    """An l2 norm that is estimated.
+
+    Args:
+        steps: Lanczos steps for every update. By default the effort follows the weight's drift: see `Pace`.
+    """
+
+    is_iterative = True
+
+    def __init__(self, operator: VectorOperator, steps: int | None = None) -> None:
+        super().__init__(operator, 2)
+        self._unsized = operator
+        self.needs_size = bool(operator.spatial_axes)
+        self.estimate: Estimate | None = None
+        self.pace, self._is_paced = Pace(steps or 2), steps is None
+
+    @classmethod
+    def follow(
+        cls,
+        trackers: Sequence[Self],
+        weights: Sequence[Tensor],
+        bounds: Tensor | None = None,
+        previous: Tensor | None = None,
+    ) -> Tensor:
+        """``previous`` holds the norms before the update, for a caller who must not be given one that is too low."""
+        if weights[0].is_cuda and torch.cuda.is_current_stream_capturing():  # a graph replays one effort for ever
+            steps = _AUDIT_STEPS if trackers[0]._is_paced else trackers[0].pace.steps
+            return refine(cls.estimates(trackers, weights), weights, steps, _AUDIT_SHAKE * trackers[0]._is_paced)
+        due = [index for index, tracker in enumerate(trackers) if tracker._is_paced and tracker.pace.count_update()]
+        estimates = cls.estimates(trackers, weights)
+        stale = [estimates[index].value(weights[index]) for index in due]
+        norms = cls.quick(trackers, weights, previous)
+        if due:
+            audited = cls.audit([trackers[index] for index in due], [weights[index] for index in due])
+            limits = torch.zeros_like(norms) if bounds is None else bounds
+            floors = torch.zeros_like(norms) if previous is None else previous
+            table = torch.stack([audited, norms[due], torch.stack(stale).maximum(floors[due]), limits[due]], 1)
+            for index, (true, quick, unmoved, limit) in zip(due, table.tolist(), strict=True):
+                trackers[index].pace.adjust(_error(quick, true, limit), _error(unmoved, true, limit))
+            norms[due] = audited
+        return norms
+
+    @classmethod
+    def quick(cls, trackers: Sequence[Self], weights: Sequence[Tensor], previous: Tensor | None = None) -> Tensor:
+        """The norms at each tracker's present effort."""
+        estimates, by_steps = cls.estimates(trackers, weights), defaultdict(list)
+        for index, tracker in enumerate(trackers):
+            by_steps[tracker.pace.steps].append(index)
+        norms: dict[int, Tensor] = {}
+        for steps, indices in by_steps.items():
+            if steps:
+                values = refine([estimates[i] for i in indices], [weights[i] for i in indices], steps)
+            else:  # Vectors that have stayed behind see a rise along them, but could mistake a turn for a fall.
+                values = torch.stack([estimates[i].value(weights[i]) for i in indices]).abs_()
+                if previous is not None:
+                    values.clamp_min_(previous if len(by_steps) == 1 else torch.stack([previous[i] for i in indices]))
+            if len(by_steps) == 1:
+                return values
+            norms.update(zip(indices, values.unbind(), strict=True))
+        return torch.stack([norms[index] for index in range(len(trackers))])
+
+    @classmethod
+    def audit(cls, trackers: Sequence[Self], weights: Sequence[Tensor]) -> Tensor:
+        """The norms from a search that is deep enough to find what `quick` has missed."""
+        return refine(cls.estimates(trackers, weights), weights, _AUDIT_STEPS, _AUDIT_SHAKE)
+
+    @classmethod
+    def converge(cls, trackers: Sequence[Self], weights: Sequence[Tensor]) -> Tensor:
+        """Convolutions that wait for their sizes get the upper bound that holds for every size."""
+        if trackers[0].needs_size:
+            norms = [tracker.operator.norm(weight, 2).item() for tracker, weight in zip(trackers, weights, strict=True)]
+            return weights[0].new_tensor(norms, dtype=at_least_single(weights[0].dtype))
+        return converge(cls.estimates(trackers, weights), weights)
+
+    @classmethod
+    def estimates(cls, trackers: Sequence[Self], weights: Sequence[Tensor]) -> list[Estimate]:
+        """Each tracker's estimate. One that has to be started is audited at the next update."""
+        estimates = []
+        for tracker, weight in zip(trackers, weights, strict=True):
+            if tracker.estimate is None:
+                tracker.estimate = Estimate.start(tracker.operator, weight)  # type: ignore[arg-type]
+                tracker.pace.steps, tracker.pace.gap = tracker.pace.steps or 2, 1
+            estimates.append(tracker.estimate)
+        return estimates
+
+    def renewed(self, operator: Operator) -> Self:
+        twin = copy.copy(self)
+        twin.estimate, twin.pace = None, copy.copy(self.pace)
+        return twin
+
+    def add_sizes(self, sizes: Iterable[Size]) -> bool:
+        """With no size at all, the norm is that on large inputs."""
+        if not self._unsized.spatial_axes:
+            return False
+        self.sizes = self._unsized.deciding_sizes([*self.sizes, *sizes])
+        operator, self.needs_size = self._unsized.on_sizes(self.sizes).capped(), False
+        if changed := operator != self.operator:
+            self.operator, self.estimate = operator, None
+        return changed
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"sizes": None if self.needs_size else self.sizes, "pace": asdict(self.pace)}
+        return state | ({"u": self.estimate.u, "v": self.estimate.v} if self.estimate else {})
+
+    def load_state_dict(self, state: Mapping[str, Any], weight: Tensor) -> None:
+        kept = self.estimate
+        self.operator, self.sizes, self.needs_size = self._unsized, (), bool(self._unsized.spatial_axes)
+        if state["sizes"] is not None:
+            self.add_sizes(map(tuple, state["sizes"]))
+        self.estimate = None
+        if "v" in state:
+            (self.estimate,) = [kept] if kept and kept.operator == self.operator else self.estimates([self], [weight])
+            self.estimate.u.copy_(state["u"])
+            self.estimate.v.copy_(state["v"])
+            self.estimate.mark_moved()
+        if self._is_paced:
+            self.pace = Pace(**state["pace"])
+
+
+def _error(estimate: float, true: float, bound: float) -> float:
+    """An estimate's relative error. It does not count where the norm could rise twice as much and stay in bounds."""
+    if true + 2 * abs(true - estimate) <= bound or true == estimate:
+        return 0.0
+    return abs(true - estimate) / max(true, estimate)
