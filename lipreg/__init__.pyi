@@ -1,6 +1,7 @@
 from . import constraints as constraints
 from . import functional as functional
 from . import models as models
+from .bounds import attack as attack
 from .bounds import certify as certify
 from .bounds import lipschitz_bound as lipschitz_bound
 from .callbacks.monitor import ComplexityMonitor as ComplexityMonitor
@@ -14,3 +15,4 @@ from .mixins import DARC1Mixin as DARC1Mixin
 from .mixins import JacobianMixin as JacobianMixin
 from .mixins import L2Mixin as L2Mixin
 from .mixins import LCNNMixin as LCNNMixin
+from .prediction import predict as predict

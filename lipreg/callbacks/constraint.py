@@ -143,8 +143,8 @@ class ConstraintCallback(Callback):
         return self._constraint
 
     def _save_settled(self, module: nn.Module, entries: dict[str, Any], prefix: str, metadata: object) -> None:
-        """Put settled copies in a checkpoint. Other readers of ``state_dict`` are passed over, as they may come at every
-        step, or on one rank alone."""
+        """Put settled copies in a checkpoint. Other readers of ``state_dict`` are passed over, as they may come at
+        every step, or on one rank alone."""
         if self._constraint and is_saving_checkpoint():
             with self._constraint.settled(None if module is self._model else module) as changed:
                 blocks = set(map(storage_of, changed))

@@ -28,7 +28,7 @@ class Constraint:
     """A constraint on a model's weights, attached to its optimizers.
 
     A chosen layer is *held*, which means kept to its bound, from the moment that it exists, is trainable and belongs to
-    one of the optimizers. Updates use quick estimates where a norm is costly; `settle` makes the bounds hold accurately.
+    one of the optimizers. Updates use quick estimates where a norm is costly; `settle` makes the bounds accurate.
     """
 
     def __init__(self, model: nn.Module, settings: Settings) -> None:
@@ -225,9 +225,9 @@ class Constraint:
         first = {member for member in members if member.settled_as is None and self._settings.erases}
         norms = settling.settle(members, self._replicas, self._watch)
         excess = {m.layer.name: norm / m.bound for m, norm in norms.items() if m in first and m.bound}
-        if heavy := sorted(((ratio, name) for name, ratio in excess.items() if ratio > _HEAVY), reverse=True):
+        if heavy := [f"{name} {ratio:.3g}x" for name, ratio in Counter(excess).most_common() if ratio > _HEAVY]:
             warnings.warn(
-                f"The first projection shrank these layers heavily: {abridged((f'{n} {r:.3g}x' for r, n in heavy), 6)}. "
+                f"The first projection shrank these layers heavily: {abridged(heavy, 6)}. "
                 "That erases what a trained model has learned: to fine-tune, use `relative=True`.",
                 stacklevel=2,
             )

@@ -78,8 +78,8 @@ class Membership:
         return new
 
     def adopt_sizes(self, members: Sequence[Member], replicas: Replicas, or_large: bool = False) -> None:
-        """Tell the trackers the input sizes that any rank has seen. The hooks only record them, since a weight must not
-        change during a forward pass. With ``or_large``, a convolution that was never called is taken on large inputs."""
+        """Tell the trackers the input sizes that any rank has seen. The hooks only record them, as a weight must not
+        change in a forward pass. With ``or_large``, a convolution that was never called is taken on large inputs."""
         convolutions = [
             member for member in members if member.tracker.is_iterative and member.layer.operator.spatial_axes
         ]

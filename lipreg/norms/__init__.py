@@ -4,7 +4,7 @@ from .arguments import padding_by_axis, per_axis, zero_padding
 from .clipping import clip_exactly_, clip_leading_, clip_whole_
 from .convolution import Convolution
 from .kernels import inner_product, largest_entry
-from .lanczos import Estimate, converge, fingerprint, noise, refine
+from .lanczos import Estimate, converge, estimate_l2, fingerprint, noise, refine
 from .operators import Dense, Diagonal, Gain, Operator, Size, VectorOperator, batch_norm_gain
 from .order import NORMS, Order, as_order, order_label, order_name
 from .polar import orthogonalize_, remove_stretch_
@@ -33,6 +33,7 @@ __all__ = [
     "clip_leading_",
     "clip_whole_",
     "converge",
+    "estimate_l2",
     "fingerprint",
     "inner_product",
     "largest_entry",

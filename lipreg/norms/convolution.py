@@ -74,6 +74,11 @@ class Convolution(VectorOperator):
     def spatial_axes(self) -> int:
         return len(self.kernel_size)
 
+    @property
+    @override
+    def lacks_size(self) -> bool:
+        return self.size is None
+
     @override
     def at(self, shape: Sequence[int]) -> Self:
         """The operator on inputs whose shape ends with the spatial size."""

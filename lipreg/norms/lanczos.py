@@ -7,6 +7,7 @@ whatever happened before. Neither reads a value back from the device, and both t
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,6 +98,23 @@ def converge(estimates: Sequence[Estimate], weights: Sequence[Tensor]) -> Tensor
     """Like `refine`, to well within 1%."""
     most_useful = max(min(len(estimate.v), len(estimate.u) + 1) for estimate in estimates)
     return refine(estimates, weights, min(_STEPS_TO_CONVERGE, most_useful), shake=0.5)
+
+
+def estimate_l2(operators: Sequence[Any], weights: Sequence[Tensor], steps: int = 32) -> list[Tensor]:
+    """Each l2 norm from a fixed start, so that it depends on the weights alone.
+
+    A diagonal's is exact, and a convolution of unknown input size gets the upper bound that holds for every size.
+    """
+    norms, groups = {}, defaultdict(list)
+    for index, (operator, weight) in enumerate(zip(operators, weights, strict=True)):
+        if operator.is_diagonal or operator.lacks_size:
+            norms[index] = operator.norm(weight, 2)
+        else:
+            groups[weight.device, weight.dtype].append(index)
+    for indices in groups.values():
+        estimates = [Estimate.start(operators[i].capped(), weights[i]) for i in indices]
+        norms.update(zip(indices, refine(estimates, [weights[i] for i in indices], steps), strict=True))
+    return [norms[index] for index in range(len(operators))]
 
 
 def fingerprint(weight: Tensor) -> float:

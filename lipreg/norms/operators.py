@@ -36,6 +36,11 @@ class Operator(ABC):
         """The number of axes that it slides along. With none, its norms are the same on inputs of any size."""
         return 0
 
+    @property
+    def lacks_size(self) -> bool:
+        """Whether its l2 norm depends on an input size that it has not been given."""
+        return False
+
     def at(self, shape: Sequence[int]) -> Self:
         """The operator on inputs of this shape."""
         return self

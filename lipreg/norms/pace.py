@@ -11,7 +11,7 @@ _QUIET = 0.002  # a drift in one update that may go unwatched for several
 
 @dataclass
 class Pace:
-    """Each update gets a quick estimate, and now and then an *audit* finds out what that missed, and adjusts the effort.
+    """Each update gets a quick estimate. Now and then an *audit* finds what that missed, and adjusts the effort.
 
     The effort depends on the count of updates and on the weights alone, so a resumed run goes on exactly.
 

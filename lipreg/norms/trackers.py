@@ -80,7 +80,7 @@ class IterativeTracker(Tracker):
     def __init__(self, operator: VectorOperator, steps: int | None = None) -> None:
         super().__init__(operator, 2)
         self._unsized = operator
-        self.needs_size = bool(operator.spatial_axes)
+        self.needs_size = operator.lacks_size
         self.estimate: Estimate | None = None
         self.pace, self._is_paced = Pace(steps or 2), steps is None
 
@@ -174,7 +174,7 @@ class IterativeTracker(Tracker):
 
     def load_state_dict(self, state: Mapping[str, Any], weight: Tensor) -> None:
         kept = self.estimate
-        self.operator, self.sizes, self.needs_size = self._unsized, (), bool(self._unsized.spatial_axes)
+        self.operator, self.sizes, self.needs_size = self._unsized, (), self._unsized.lacks_size
         if state["sizes"] is not None:
             self.add_sizes(map(tuple, state["sizes"]))
         self.estimate = None

@@ -145,13 +145,14 @@ def test_what_is_left_free_is_reported():
         spectral_norm(nn.Linear(4, 4)),
         nn.BatchNorm1d(4, affine=False),
         nn.BatchNorm1d(4, track_running_stats=False),
+        nn.PReLU(),
     )
     with pytest.warns(UserWarning, match="cannot be constrained: 2 .*parametrized.*, 3 .*no weight"):
         summary = project_after_step(model, adam(model), 2, 1).summary()
     assert summary == (
         "Projection keeps the l1 norm at most 2 on 1 layer(s): 1 Linear.\n"
-        "Left free: 2 (its weight is already parametrized); 3 (it has no weight to scale); "
-        "0 (no rule for Embedding); 4 (it has no running statistics)."
+        "Left free: 0 (select 'Embedding' to include it); 2 (its weight is already parametrized); "
+        "3 (it has no weight to scale); 4 (it has no running statistics); 5 (no rule for PReLU)."
     )
 
 

@@ -196,7 +196,7 @@ def test_a_weight_tied_to_its_transpose_is_feasible_both_ways():
         ({"bound": {"Linear": 0}}, ValueError, "0 would erase the layer"),
         ({"bound": {}}, ValueError, "No layer is selected"),
         ({"p": "fro"}, ValueError, "p must be 1, 2 or 'inf'"),
-        ({"method": "cut"}, ValueError, "'rescale' or 'clip', got 'cut'"),
+        ({"method": "cut"}, ValueError, "'rescale', 'clip' or 'orthogonal', got 'cut'"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, message):

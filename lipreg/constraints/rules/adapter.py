@@ -6,9 +6,10 @@ The norm of ``W + t B A`` is convex in ``t``, so it lies below the chord from ``
 
 from torch import Tensor
 
+from lipreg.constraints.groups import Group
 from lipreg.layers import local_part
 
-from .base import Group, Rule
+from .base import Rule
 
 
 class ShrinkAdapter(Rule):

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from lipreg.constraints.groups import Group
 from lipreg.internals.torch import foreach_div, foreach_max, foreach_mul_
 
-from .base import Group, Rule
+from .base import Rule
 
 
 class ClipLines(Rule):

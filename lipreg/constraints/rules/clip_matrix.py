@@ -10,9 +10,11 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
+from lipreg.constraints.groups import Group
+from lipreg.constraints.member import Member
 from lipreg.norms import clip_exactly_, clip_leading_, clip_whole_, noise
 
-from .base import Group, Member, Rule
+from .base import Rule
 
 _FEW_ROWS = 64  # up to here, clipping the whole matrix costs no more than a block does
 _ROWS_PER_STEP = 4  # the block's size, for each unit of the tracker's effort

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from lipreg.constraints.groups import Group
+from lipreg.constraints.member import Member
 from lipreg.internals.torch import foreach_copy_, foreach_div_, foreach_mul_
 from lipreg.norms import inner_product, without_autocast
 
-from .base import Group, Member, Rule
+from .base import Rule
 
 _SAMPLED = 32
 _REPLACED = 0.3  # SAM and Lookahead move a weight by less than this share, and it must keep its gain

@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
+from lipreg.constraints.groups import Group
+from lipreg.constraints.member import Member
 from lipreg.norms import orthogonalize_, remove_stretch_
 
-from .base import Group, Member, Rule
+from .base import Rule
 
 
 class Orthogonal(Rule):

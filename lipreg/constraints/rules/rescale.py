@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-from .base import Group, Rule
+from lipreg.constraints.groups import Group
+
+from .base import Rule
 
 
 class Rescale(Rule):
