@@ -109,7 +109,7 @@ def _from_text(column: pd.Series, decimal: str, known: Notation | None) -> tuple
         may_be_bare = unit != "%" and (known is not None or plain.all())
         values = values.where((units == unit) | (units == "") & may_be_bare | is_money & (unit == ""))
         notation, fault = Notation(unit=unit), "cannot be read like the column's numbers, in their unit. Correct it"
-    numbers = categories.map(values.set_axis(text)).astype(float)
+    numbers = values.set_axis(text).reindex(categories).set_axis(column.index).rename(column.name)
     if column.dtype == object and "unit" in notation:  # a workbook's numbers keep their values among its texts
         numbers = numbers.mask(column.map(lambda cell: isinstance(cell, float)), column).astype(float)
     refuse(column, categories.isin(text) & numbers.isna(), fault + remedy)

@@ -17,7 +17,7 @@ from typing_extensions import override
 
 from lipreg.checks import number, one_of, whole_number
 from lipreg.data.batches import BatchLoader, EpochShuffle, Samples, TrainingLoader
-from lipreg.data.examples import HALF_TEST, Columns, Examples, Task
+from lipreg.data.examples import DECIMAL_MARKS, HALF_TEST, Columns, Examples, Task, column_names
 from lipreg.data.memory import require_memory
 from lipreg.data.noise import NOISE_KINDS, NoiseKind, add_noise, redraw_labels
 from lipreg.data.preprocessing import Preprocessing
@@ -112,7 +112,8 @@ class NoisyDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.source, self.data_dir = source, Path(data_dir).expanduser()
-        self.columns = Columns.checked(target, drop, categorical, decimal)
+        target = None if target is None else str(target)
+        self.columns = Columns(target, column_names(drop), column_names(categorical), decimal)
         self.noise, self.noise_kind, self.seed, self.task = noise, noise_kind, seed, task
         self.batch_size, self.eval_batch_size = batch_size, eval_batch_size
         self.val_split, self.test_split = val_split, test_split
@@ -233,3 +234,4 @@ class NoisyDataModule(LightningDataModule):
             number(f"val_split, unless it is {HALF_TEST!r},", self.val_split, zero=True, below=1)
         number("test_split", self.test_split, zero=True, below=1)
         one_of("task", self.task, (*get_args(Task), None))
+        one_of("decimal", self.columns.decimal, DECIMAL_MARKS)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict
 
 import numpy as np
-
-from lipreg.checks import one_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 Table: TypeAlias = "str | os.PathLike[str] | DataFrame"
 Task = Literal["classification", "regression"]
+DECIMAL_MARKS = (".", ",", None)
 HALF_TEST: Literal["half_test"] = "half_test"
 
 
@@ -78,15 +77,7 @@ class Columns:
     categorical: tuple[str, ...] = ()
     decimal: str | None = None
 
-    @classmethod
-    def checked(
-        cls,
-        target: object = None,
-        drop: str | Sequence[str] = (),
-        categorical: str | Sequence[str] = (),
-        decimal: str | None = None,
-    ) -> Self:
-        """Take a user's arguments, in which one name may stand for a list and a number for its text."""
-        dropped, declared = (tuple(map(str, [n] if isinstance(n, str) else n)) for n in (drop, categorical))
-        mark = one_of("decimal", decimal, (".", ",", None))
-        return cls(None if target is None else str(target), dropped, declared, mark)
+
+def column_names(names: str | Sequence[str]) -> tuple[str, ...]:
+    """Take a user's argument, in which one name may stand for a list, and a number for its text."""
+    return (names,) if isinstance(names, str) else tuple(map(str, names))

@@ -14,6 +14,7 @@ from lipreg.data.arrays import read_samples
 from lipreg.data.batches import as_input
 from lipreg.data.examples import Examples
 from lipreg.data.features import ArrayEncoder, Standardizer, TableEncoder
+from lipreg.data.sources import TABLE_SUFFIXES, is_table
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Preprocessing:
         if isinstance(self.encoder, TableEncoder):
             from lipreg.data.tables import read_like
 
+            if not is_table(rows):
+                raise ValueError(f"The new rows must be a DataFrame or a file ending in {', '.join(TABLE_SUFFIXES)}.")
             return read_like(rows, self.encoder, decimal, keep)
         if keep or decimal:
             raise ValueError("keep and decimal describe a table, but the model was trained on arrays.")

@@ -42,12 +42,18 @@ def read_source(source: Any, columns: Columns, data_dir: Path) -> Examples:
             return READERS[name](data_dir)
 
 
+def is_table(source: Any) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return Path(source).name.lower().endswith(TABLE_SUFFIXES)
+    return "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame)
+
+
 def _kind(source: Any) -> str:
     if isinstance(source, str) and (name := canonical_name(source)):
         return name
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        if not path.name.lower().endswith((".npz", *TABLE_SUFFIXES)):
+        if not is_table(path) and path.suffix.lower() != ".npz":
             raise ValueError(
                 f"Unknown data set {os.fspath(source)!r}. Choose from {', '.join(NAMES)}, "
                 f"or give a file that ends in {', '.join(TABLE_SUFFIXES)} or .npz."
@@ -59,7 +65,7 @@ def _kind(source: Any) -> str:
         return "dataset"
     if isinstance(source, tuple | list) and len(source) == 2:
         return "arrays"
-    if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
+    if is_table(source):
         return "table"
     raise TypeError(
         "source must be a data set's name, a file's path, a DataFrame, (x, y) arrays or a Dataset, "

@@ -43,13 +43,13 @@ def open_table(source: Table, wanted: list[str], columns: Columns, usual: str) -
             table, decimal, doubtful = _read_csv(path, wanted, columns)
     except _DAMAGED as error:
         raise ValueError(f"{source} is not a well-formed table: {error}") from error
-    table = table.set_axis(_respelled(table.columns, wanted), axis=1)
+    table = table.set_axis(respelled(table.columns, wanted), axis=1)
     if len(twice := table.columns[table.columns.duplicated() & (table.columns != "")]):
         raise ValueError(f"More than one column is named {twice[0]!r}. Rename one.")
     return table, decimal or find_decimal_mark(table, columns, "" if usual else doubtful) or usual
 
 
-def _respelled(cells: Iterable[object], wanted: Sequence[str]) -> list[str]:
+def respelled(cells: Iterable[object], wanted: Sequence[str]) -> list[str]:
     """Give each column the wanted spelling of its name, unless another column's name differs from it only in case."""
     names, spellings = list(map(tidy, cells)), {tidy(name).casefold(): name for name in wanted}
     counts = Counter(name.casefold() for name in names)
@@ -61,7 +61,7 @@ def _find_header(rows: Iterable[Sequence[object]], wanted: list[str]) -> tuple[t
     found = [((-1, 0), 0, list[str]())]
     with suppress(csv.Error):  # under the wrong delimiter, a long line is one overlong cell
         for number, row in enumerate(islice(rows, 50), 1):
-            names = _respelled(row, wanted)  # the first cell does not count as filled: above row numbers it is empty
+            names = respelled(row, wanted)  # the first cell does not count as filled: above row numbers it is empty
             found.append(((len({*wanted} & {*names}), sum(map(bool, names[1:]))), number, names))
     return max(found, key=lambda header: header[0])
 

@@ -10,7 +10,7 @@ from lipreg.checks import abridged
 from lipreg.data.columns import NO_LABEL, as_categories, as_known_categories, interpret, refuse, tidy
 from lipreg.data.examples import Columns, Examples, Table
 from lipreg.data.features import TableEncoder
-from lipreg.data.table_files import open_table
+from lipreg.data.table_files import open_table, respelled
 from lipreg.data.targets import FEW_VALUES, refuse_misspelt_labels, twins
 
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
@@ -43,6 +43,7 @@ def read_table(source: Table, columns: Columns) -> Examples:
 def read_like(source: Table, known: TableEncoder, decimal: str | None, keep: Sequence[str]) -> tuple[DataFrame, ...]:
     """Return new rows with the columns and meanings of the training rows, and their ``keep`` columns as they stand."""
     names = [*known.numeric, *known.one_hot]
+    keep = respelled(keep, names)
     as_text = (*known.categories, *(name for name in keep if name not in names))
     table, decimal = open_table(source, [*names, *keep], Columns(None, (), as_text, decimal), known.decimal)
     if missing := [name for name in (*names, *keep) if name not in table]:
@@ -54,7 +55,7 @@ def read_like(source: Table, known: TableEncoder, decimal: str | None, keep: Seq
         rank_zero_warn(f"Row {empty.idxmax()} has no value that the model uses ({empty.sum()} such rows in all).")
     if len(empty := features.columns[features.isna().all()]):
         rank_zero_warn(f"The columns {list(empty)} have no value in any of the new rows.")
-    return features, table[list(keep)]
+    return features, table[keep]
 
 
 def _read_known(column: Series, known: TableEncoder, decimal: str) -> Series:

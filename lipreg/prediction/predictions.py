@@ -9,7 +9,8 @@ from typing import Any, Literal
 import pandas as pd
 import torch
 
-from lipreg.data.examples import Columns
+from lipreg.checks import one_of
+from lipreg.data.examples import DECIMAL_MARKS, column_names
 from lipreg.files import csv_text, write_whole
 from lipreg.prediction.stored import Builder, load_model
 
@@ -38,10 +39,11 @@ def predict(
         One row for each new row, in their order: ``prediction``, which is a label or a value in the target's own
         units, and ``probability_<label>`` for each class. A DataFrame's index is kept.
     """
-    columns = Columns.checked(categorical=keep, decimal=decimal)
+    keep = column_names(keep)
+    one_of("decimal", decimal, DECIMAL_MARKS)
     stored = load_model(model, network)
     preprocessing = stored.preprocessing
-    samples, kept = preprocessing.read(rows, columns.decimal, columns.categorical)
+    samples, kept = preprocessing.read(rows, decimal, keep)
     size = max(1, _FEATURES_AT_ONCE // math.prod(preprocessing.encoder.shape))
     with torch.no_grad():
         parts = (samples[start : start + size] for start in range(0, len(samples), size))
@@ -53,10 +55,11 @@ def predict(
         probabilities = (output / stored.temperature).softmax(1).numpy()
         names = [f"probability_{label}" for label in preprocessing.classes]
         result = pd.concat([result, pd.DataFrame(probabilities, result.index, names)], axis=1)
-    if taken := [name for name in columns.categorical if name in result]:
+    if taken := [name for name in keep if name in result]:
         raise ValueError(f"keep names {taken[0]!r}, which the result has too. Rename the column.")
     result = pd.concat([kept, result], axis=1)
-    return result if isinstance(rows, pd.DataFrame) else result.reset_index(drop=True)
+    has_index = isinstance(rows, pd.DataFrame) and len(rows) == len(result)  # a repeated header is no row
+    return result.set_axis(rows.index) if has_index else result.reset_index(drop=True)
 
 
 def write_predictions(

@@ -27,7 +27,7 @@ TESTS = Path(__file__).parents[1]
 def people():
     generator = np.random.default_rng(0)
     columns = {"Age": generator.normal(40, 10, 60).round(1), "city": ["Oslo", "Nice", "Bern"] * 20}
-    return pd.DataFrame({**columns, "y": ["no", "yes"] * 30}, index=range(100, 160))
+    return pd.DataFrame({**columns, "y": ["no", "yes"] * 30}, index=[*range(100, 130)] * 2)
 
 
 def stored(source, build=lambda shape, classes: MLP(shape, classes, hidden=(8,)), **options):
@@ -140,13 +140,13 @@ def test_a_network_that_cannot_be_traced_is_given_again(people):
 def test_text_stays_text_and_kept_columns_stay_as_written(people):
     stored(people.assign(y=["=1+1", "@home"] * 30))
     Path("new.csv").write_text('ID,city,age,=note\n007,Oslo,30,-2+3\n08,Nice,40,"a\rb"\n')
-    write_predictions("study", "new.csv", "out/new.csv", keep=["id", "=note"])
+    write_predictions("study", "new.csv", "out/new.csv", keep=["id", "=note", "CITY"])
     with Path("out/new.csv").open(newline="") as file:
         header, *rows = csv.reader(file)
-    assert header == ["id", "'=note", "prediction", "probability_=1+1", "probability_@home"]
+    assert header == ["id", "'=note", "city", "prediction", "probability_=1+1", "probability_@home"]
     assert [row[0] for row in rows] == ["007", "08"]
     assert rows[0][1] == "'-2+3"
-    assert {row[2] for row in rows} <= {"'=1+1", "'@home"}
+    assert {row[3] for row in rows} <= {"'=1+1", "'@home"}
 
 
 def test_a_full_disk_leaves_the_earlier_predictions(people, monkeypatch):
@@ -179,6 +179,23 @@ def test_a_mistake_in_the_new_rows_is_named_and_writes_nothing(people, rows, out
         write_predictions("study", "new.csv", out)
     assert Path("new.csv").read_text() == rows
     assert {path.name for path in Path().iterdir()} == {"study", "new.csv"}
+
+
+def test_rows_in_the_wrong_form_are_refused(people):
+    stored(people)
+    with pytest.raises(ValueError, match=r"must be a DataFrame or a file ending in \.csv"):
+        predict("study", "new.xls")
+    stored("digits")
+    people.to_csv("new.csv")
+    with pytest.raises(ValueError, match=r"new\.csv is not an \.npz archive"):
+        predict("study", "new.csv")
+
+
+@pytest.mark.parametrize("file", ["graph.safetensors", "architecture.ckpt"])
+def test_a_stored_example_of_format_1_predicts_as_it_did(file):
+    folder = TESTS / "prediction" / "format_1"
+    expected = pd.read_csv((folder / file).with_suffix(".csv"))
+    pd.testing.assert_frame_equal(predict(folder / file, folder / "rows.csv"), expected, check_dtype=False, rtol=1e-4)
 
 
 class LeavesATrace:
