@@ -88,8 +88,8 @@ def interpret(column: pd.Series, decimal: str, known: Notation | None = None) ->
 def _from_text(column: pd.Series, decimal: str, known: Notation | None) -> tuple[pd.Series, Notation]:
     """Read each distinct text once."""
     categories = as_categories(column)
-    counts = categories.value_counts(sort=False)
-    counts = counts[~counts.index.astype(str).str.lower().isin(_NO_NUMBER)]
+    counts = categories.value_counts(sort=False).set_axis(categories.cat.categories)
+    counts = counts[~counts.index.str.lower().isin(_NO_NUMBER)]
     text, rows = pd.Series(counts.index, dtype=str), counts.to_numpy()
     remedy = ", or add the column to categorical or drop" if known is None else ""
     if 2 * rows[text.str.fullmatch(DATE)].sum() > rows.sum():
