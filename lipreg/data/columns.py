@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lipreg.data.examples import Columns, Notation
-from lipreg.data.numbers import CURRENCY, DATE, days, parse_dates, parse_numbers
+from lipreg.data.numbers import CURRENCY, DATE, MAY_BE_AMOUNT, days, parse_dates, parse_numbers
 from lipreg.data.targets import FEW_VALUES
 
 NO_LABEL = ("?", "na", "n/a", "nan", "null", "<na>", "#n/a")
@@ -100,7 +100,7 @@ def _from_text(column: pd.Series, decimal: str, known: Notation | None) -> tuple
         named, is_money = units[values.notna() & (units != "")], units.str.fullmatch(CURRENCY)
         plain = values.notna() & (is_money | units.isin(("", "%"))) | text.str.fullmatch("-?[0-9][0-9.,]*-?")
         if known is None and 2 * rows[plain].sum() < rows.sum() and (values.hasnans or named.nunique() > 1):
-            amounts = text[text.str.contains(r"^\W*[0-9]|[0-9][.,][0-9]")]  # such as 5 ft 11, or 2024-Q1
+            amounts = text[text.str.contains(MAY_BE_AMOUNT)]
             if FEW_VALUES < len(text) <= min(2 * len(amounts), rows.sum() / 2):
                 refuse(column, categories.isin(amounts), f"may be an amount or a code. Write plain numbers{remedy}")
             return categories, Notation()

@@ -12,6 +12,7 @@ _NAMED = rf"[0-9]{{1,2}}[ ./-]*{_MONTH}[ ,/-]*[0-9]{{2,4}}|{_MONTH}[ -](?:[0-9]{
 _YEAR_FIRST = r"[0-9]{4}[./-][0-9]{1,2}[./-][0-9]{1,2}|[12][0-9]{3}-(?:0[1-9]|1[0-2])"
 _TIME = r"[0-9]{1,2}:[0-9]{2}(?::[0-9.]+)?(?: ?[ap]m)?"
 DATE = rf"(?i)(?:{_YEAR_LAST}|{_YEAR_FIRST}|{_NAMED})(?:[T ,]+[0-9].*)?|{_TIME}"
+MAY_BE_AMOUNT = rf"(?i)^\W*[0-9]|[0-9][.,][0-9]|\b{_MONTH}[ -][0-9]"  # such as 5 ft 11, 2024-Q1 or Jan-24
 
 
 def parse_numbers(text: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series]:
