@@ -1,6 +1,7 @@
 """The optimizers that the models train with."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,8 +11,13 @@ from torch.optim import Optimizer
 
 from lipreg.functional import penalized_weights
 from lipreg.models.blocks import last_dense_layer
+from lipreg.norms import without_autocast
 
 OptimizerName = Literal["adam", "adamw", "sgd", "muon"]
+
+_MOMENTUM = 0.95
+_POLYNOMIAL = (3.4445, -4.7750, 2.0315)  # Jordan's, applied to each singular value
+_ADAMW_UPDATE_SIZE = 0.2  # the typical root mean square of its entries, at a rate of 1
 
 
 def build_optimizer(name: OptimizerName, model: nn.Module, lr: float, weight_decay: float, fused: bool) -> Optimizer:
@@ -26,7 +32,7 @@ def build_optimizer(name: OptimizerName, model: nn.Module, lr: float, weight_dec
 
 
 class MuonWithAdamW(Optimizer):
-    """One optimizer: torch's Muon for the hidden matrices and kernels, and AdamW for the other parameters.
+    """One optimizer: Muon for the hidden matrices and kernels, and AdamW for the other parameters.
 
     Those are the biases, gains and embeddings, and the last dense layer. A kernel is updated as a matrix with a row for
     each filter. Muon's updates are scaled to the size of AdamW's, so one learning rate suits both.
@@ -53,26 +59,41 @@ class MuonWithAdamW(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            settings = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
-            if not (parameters := [p for p in group["params"] if p.grad is not None]):
-                continue
-            if group["muon"]:
-                self._update_as_matrices(parameters, settings)
-            else:
-                self._update(torch.optim.AdamW(parameters, **settings), parameters)
+            if parameters := [p for p in group["params"] if p.grad is not None]:
+                (self._muon if group["muon"] else self._adamw)(parameters, group["lr"], group["weight_decay"])
         return loss
 
-    def _update_as_matrices(self, weights: list[Any], settings: dict[str, Any]) -> None:
-        matrices = [weight.detach().flatten(1) for weight in weights]
-        for matrix, weight in zip(matrices, weights, strict=True):
-            matrix.grad = weight.grad.flatten(1)
-        self._update(torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw", **settings), weights)
-        for matrix, weight in zip(matrices, weights, strict=True):
-            if not weight.is_contiguous():  # flattening made a copy
-                weight.copy_(matrix.view(weight.shape))
+    def _muon(self, weights: list[Any], lr: float, weight_decay: float) -> None:
+        for weight in weights:
+            if weight.is_complex():
+                raise TypeError("Muon takes no complex weights. Choose another optimizer.")
+            if not (state := self.state[weight]):
+                state["momentum_buffer"] = torch.zeros_like(weight)
+            momentum = state["momentum_buffer"].lerp_(weight.grad, 1 - _MOMENTUM)
+            update = _orthogonalized(weight.grad.lerp(momentum, _MOMENTUM).flatten(1))  # Nesterov's form
+            size = _ADAMW_UPDATE_SIZE * math.sqrt(max(update.shape))
+            weight.mul_(1 - lr * weight_decay).sub_(update.reshape(weight.shape), alpha=lr * size)
 
-    def _update(self, rule: Optimizer, parameters: list[Tensor]) -> None:
+    def _adamw(self, parameters: list[Tensor], lr: float, weight_decay: float) -> None:
         """Step a throwaway optimizer on this one's state, which so remains the only state to save and load."""
-        for tensor, parameter in zip(rule.param_groups[0]["params"], parameters, strict=True):
-            rule.state[tensor] = self.state[parameter]
-        inspect.unwrap(type(rule).step)(rule)  # without torch's wrapper, which would run the global step hooks again
+        adamw = torch.optim.AdamW(parameters, lr, weight_decay=weight_decay)
+        adamw.state = self.state
+        inspect.unwrap(type(adamw).step)(adamw)  # without torch's wrapper, which would run the global step hooks again
+
+
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """The matrix with its singular values brought near to 1, by Muon's five Newton-Schulz steps.
+
+    `torch.optim.Muon` always takes them in bfloat16, whose products are very slow on a CPU without AVX-512.
+    """
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalized(matrix.T).T
+    slow = matrix.is_cpu and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    matrix = matrix.to(torch.float32 if slow else torch.bfloat16)
+    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    linear, cubic, quintic = _POLYNOMIAL
+    with without_autocast(matrix):
+        for _ in range(5):
+            gram = matrix @ matrix.T
+            matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
+    return matrix

@@ -17,6 +17,12 @@ class Tokens(nn.Sequential):
         super().__init__(nn.Embedding(7, 4), *layers)
 
 
+@pytest.fixture
+def in_bfloat16_as_torch_is(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+
+
+@pytest.mark.usefixtures("in_bfloat16_as_torch_is")
 def test_it_equals_torchs_two_optimizers():
     ours = Tokens()
     theirs = copy.deepcopy(ours)
@@ -34,6 +40,7 @@ def test_it_equals_torchs_two_optimizers():
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.usefixtures("in_bfloat16_as_torch_is")
 def test_a_kernel_is_updated_as_the_matrix_of_its_filters(layout):
     convolution, dense = nn.Conv2d(2, 3, 2).to(memory_format=layout), nn.Linear(8, 3)
     dense.weight.data = convolution.weight.detach().flatten(1).clone()
@@ -46,6 +53,19 @@ def test_a_kernel_is_updated_as_the_matrix_of_its_filters(layout):
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(convolution.weight.flatten(1), dense.weight)
+
+
+def test_in_float32_the_update_is_the_polynomial_of_the_gradients_singular_values(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    layer = nn.Conv1d(4, 9, 1)
+    nn.init.zeros_(layer.weight)
+    layer.weight.grad = torch.randn(9, 4, 1)
+    MuonWithAdamW(layer, lr=1.0).step()
+    u, s, vh = torch.linalg.svd(layer.weight.grad[..., 0], full_matrices=False)
+    s = s / s.norm()
+    for _ in range(5):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    torch.testing.assert_close(layer.weight[..., 0], -0.2 * 3 * (u * s) @ vh, rtol=0, atol=1e-4)
 
 
 def test_step_hooks_fire_once():
