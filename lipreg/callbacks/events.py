@@ -122,12 +122,9 @@ def _owners_of_hyperparameters(trainer: Any) -> list[Any]:
 def _settings(trainer: Any) -> dict[str, Any]:
     """The constraints, the penalty weights and the saved hyperparameters."""
     constraints = constraints_of(trainer)
-    strengths = (
-        each.settings.bound if hasattr(each.settings, "bound") else each.settings.scale for each in constraints
-    )
     settings: dict[str, Any] = {
         "constraint": ", ".join(f"{order_name(each.p)} {type(each).__name__}" for each in constraints) or "none",
-        "bound": ", ".join(map(str, strengths)) or "none",
+        "bound": ", ".join(str(each.settings.bound) for each in constraints) or "none",
     }
     penalties = [callback for callback in trainer.callbacks if isinstance(callback, Penalty)]
     for name in _PENALTIES:

@@ -1,6 +1,6 @@
 """Learn how to feed a model from the way that the user's own step calls it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -29,10 +29,21 @@ class FirstStep:
         self._first: Arguments | None = None
         self._from_batch: Arguments | None = None  # the first call that took all of its tensors from the batch
         self._hook = ExitStack()
+        self._has_ended = False
         with suppress(RuntimeError):  # TorchScript takes no hooks
             self._hook.enter_context(model.register_forward_pre_hook(self._record, with_kwargs=True))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model takes the hook along, and there it does nothing. `LocalHook` cannot be compiled."""
+        return {"_has_ended": True}
+
     def end(self) -> None:
+        """Stop watching. A hook that saw no call stays: a compiled graph may hold it, and would be compiled anew."""
+        self._has_ended = True
+        if self.calls_the_model:
+            self.remove_hook()
+
+    def remove_hook(self) -> None:
         """Take the hook off the model."""
         self._hook.close()
 
@@ -51,6 +62,17 @@ class FirstStep:
         call, targets = example
         spare = self.passes_the_batch and targets is not None
         return self._first is not None and _input_count(*self._first) > _input_count(call.args, call.kwargs) + spare
+
+    def rescales_the_input(self, read: Callable[[Any], Example]) -> bool:
+        """Whether the step's input is far from that which ``read`` finds in its batch, as after a normalization.
+
+        An augmentation leaves the mean and the spread near what they were.
+        """
+        if self._first is None or self.passes_the_batch or self.batch is None:
+            return False
+        inputs = (read(self.batch)[0].input, self.first_call()[0].input)
+        (spread, mean), (new_spread, new_mean) = (torch.std_mean(x.float(), correction=0) for x in inputs)
+        return bool(abs(new_mean - mean) > spread or new_spread > 2 * spread or spread > 2 * new_spread)
 
     def read_alike(self, batch: Any) -> Example:
         """The call with those items of this batch that the step took from its own, and the targets among the rest."""
@@ -72,7 +94,7 @@ class FirstStep:
         return call, call.kwargs.get("labels")
 
     def _record(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling() or self._from_batch:
+        if torch.compiler.is_compiling() or self._has_ended or self._from_batch:
             return
         self._first = self._first or _copied((args, kwargs))
         leaves = tree_leaves([dict(each) if isinstance(each, Mapping) else each for each in (*args, kwargs)])

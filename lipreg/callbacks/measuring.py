@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 
 from lipreg.callbacks.first_step import FirstStep
 from lipreg.callbacks.sample import Source, fixed_randomness, sample_of
 from lipreg.checks import whole_number
 from lipreg.feeding import Example, read_batch
-from lipreg.functional import Complexity, complexity
-from lipreg.functional.weights import select_layers
+from lipreg.functional.summary import Complexity, measure_part
+from lipreg.functional.weights import omissions, select_layers
 from lipreg.layers import Selectors
 from lipreg.norms import order_name
 
@@ -65,7 +65,9 @@ class Measurer:
     def __init__(self, settings: MonitorSettings, model: nn.Module, stage: str, alone: bool) -> None:
         self._settings, self._model, self._stage = settings, model, stage
         self._part = _submodule(model, settings.module)
-        select_layers(model, self._part, settings.layers)
+        if others := omissions(self._part, select_layers(model, self._part, settings.layers)):
+            say = rank_zero_info if settings.layers else rank_zero_warn
+            say(f"ComplexityMonitor leaves out of the norms of {type(self._part).__name__}: {others}.")
         self.prefix = stage + settings.prefix(alone)
         self.totals: dict[str, float] = {}
         self.norms: ByLayer = {}
@@ -83,6 +85,11 @@ class Measurer:
         """Stop watching."""
         if self._first_step:
             self._first_step.end()
+
+    def release(self) -> None:
+        """Leave nothing on the model."""
+        if self._first_step:
+            self._first_step.remove_hook()
 
     def is_due(self, epoch: int) -> bool:
         """Whether to measure in this epoch, counted from 1."""
@@ -112,8 +119,9 @@ class Measurer:
         return {} if self._stage else _by_tag("bound", self.bounds(constraints))
 
     def _on(self, source: Source, sample: list[Example]) -> Complexity:
+        layers = self._settings.layers
         with fixed_randomness(source.device), source.precision():
-            return complexity(self._model, sample, module=self._part, layers=self._settings.layers)
+            return measure_part(self._part, select_layers(self._model, self._part, layers), sample, layers is None)
 
     def _find_sample(self, source: Source) -> Complexity:
         """Measure on the first sample that the model accepts, and keep it.
@@ -153,9 +161,14 @@ class Measurer:
         step = None if self._settings.unpack else self._first_step
         if step and step.passes_the_batch:
             yield partial(self._sample_by, step.read_alike, source)
-        yield partial(self._sample_by, self._read, source)
+        yield partial(self._sample_as_it_is, source)
         if step and step.calls_the_model:
             yield lambda: sample_of([step.first_call()], self._part, source, self._settings.samples)
+
+    def _sample_as_it_is(self, source: Source) -> list[Example]:
+        if not self._settings.unpack and self._first_step and self._first_step.rescales_the_input(self._read):
+            raise TypeError("the first step rescales its input")
+        return self._sample_by(self._read, source)
 
     def _sample_by(self, read: Callable[[Any], Example], source: Source) -> list[Example]:
         """Where the data has no index, the first step's batch stands in."""

@@ -129,7 +129,7 @@ class ComplexityMonitor(Callback):
 
     def _release(self) -> None:
         if self._measurer:
-            self._measurer.end_step()
+            self._measurer.release()
         self._measurer = None
 
     def _log(self, trainer: Trainer, step: int) -> None:

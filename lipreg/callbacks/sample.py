@@ -18,7 +18,7 @@ from lipreg.internals.lightning import original_sampler
 _MOST_SAMPLES = 256
 _FEWEST_SAMPLES = 2  # a model that calls `squeeze` would lose the batch axis of one
 _CHEAP_VALUES = 2**20  # input values that are measured however short the epoch is
-_EPOCH_SHARE = 1 / 50  # measuring a sample costs as much as training on it about four times
+_EPOCH_SHARE = 1 / 100  # measuring a sample costs as much as training on it three to ten times
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,20 @@
 """Every complexity measure in one call."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lipreg.feeding import read_batch
+from lipreg.feeding import Example, read_batch
 from lipreg.functional import measures
 from lipreg.functional.outputs import output_measures
 from lipreg.functional.penalties import penalized_weights
-from lipreg.functional.weights import euclidean_norm, measure_layers, select_layers
+from lipreg.functional.weights import euclidean_norm, measure_layers, select_layers, warn_of_omissions
 from lipreg.internals.torch import own_buffers
-from lipreg.layers import Selectors, evaluating, gathered
-from lipreg.norms import NORMS, Gain, widened
+from lipreg.layers import Layer, Selectors, evaluating, gathered
+from lipreg.norms import NORMS, widened
 
 _OVER_MARGIN = (
     measures.log10_l1_inf,
@@ -37,7 +37,6 @@ class Complexity(NamedTuple):
     norms: dict[str, dict[str, float]]
 
 
-@torch.no_grad()
 def complexity(
     model: nn.Module,
     batches: Iterable[Any] = (),
@@ -56,7 +55,7 @@ def complexity(
         batches: Each is `(input, targets)`, the model's several inputs and then the targets, or a dict of its
             arguments and `labels`. The targets may be missing. Without batches only the weights are measured.
         module: The submodule to feed and to measure. Its layers keep the names that they have in `model`.
-        layers: The layers whose weights count. By default all.
+        layers: The layers whose weights count. By default as for `weight_norms`, with its warning.
         input_name: The argument of `forward` for which the Jacobian is taken, where several could be meant.
 
     Example:
@@ -66,13 +65,19 @@ def complexity(
     """
     part = model if module is None else module
     selected = select_layers(model, part, layers)
-    examples = [read_batch(part, batch, input_name) for batch in batches]
-    with evaluating(part), _buffers_kept(part):
+    warn_of_omissions("complexity", part, selected, layers)
+    return measure_part(part, selected, [read_batch(part, batch, input_name) for batch in batches], layers is None)
+
+
+@torch.no_grad()
+def measure_part(part: nn.Module, selected: Sequence[Layer], examples: Sequence[Example], whole: bool) -> Complexity:
+    """`complexity` for layers that have been found already. The L2 term is theirs, or that of the `whole` part."""
+    with evaluating(part), _buffers_kept(part), torch.compiler.set_stance("force_eager"):
         totals = output_measures(part, examples) if examples else {}
         call = examples[0][0].rows(slice(2)).map(Tensor.clone) if examples else None  # gives the input sizes
-        norms = measure_layers(part, selected, call and (call.args or call.kwargs))
-        chosen = (layer.weight for layer in selected if not isinstance(layer.operator, Gain))
-        weights = chosen if layers else map(gathered, penalized_weights(part))
+        norms = measure_layers(part, selected, call)
+        chosen = (layer.weight for layer in selected if not layer.operator.is_diagonal)
+        weights = map(gathered, penalized_weights(part)) if whole else chosen
         totals["l2"] = sum((widened(euclidean_norm(weight)).square().cpu() for weight in weights), torch.zeros(()))
     totals["stable_rank"] = measures.stable_rank(norms)
     totals |= {f"log10_product_{norm}": measures.log10_product(norms, p) for norm, p in NORMS.items()}

@@ -1,6 +1,6 @@
 """The norms of each layer, from which the complexity measures are made."""
 
-from collections import defaultdict
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from lipreg.functional._tensors import precise, sum_of_squares
-from lipreg.layers import Layer, Selectors, evaluating, find_layers, sized_operators
-from lipreg.norms import Convolution, Dense, Estimate, Gain, Operator, VectorOperator, refine
+from lipreg.layers import Layer, Selectors, all_layers, evaluating, find_layers, left_out, sized_operators
+from lipreg.norms import Operator, estimate_l2
 
-_LANCZOS_STEPS = 32
 _AT_ONCE = 2**24  # weights that are held together: layers share calls, but a sharded model is never gathered whole
 
 
@@ -48,7 +47,8 @@ def weight_norms(model: nn.Module, example_input: Any = None, layers: Selectors 
     Args:
         model: Any module. It is left as it was.
         example_input: A batch, or a tuple or mapping of arguments, that gives each convolution its input size.
-        layers: The layers to measure. By default all that have an operator norm.
+        layers: The layers to measure. By default all but embeddings and the gains of LayerNorm and its kin, and a
+            warning names the weights that are left out.
 
     Example:
         >>> layer = nn.Linear(2, 2)
@@ -57,24 +57,52 @@ def weight_norms(model: nn.Module, example_input: Any = None, layers: Selectors 
         >>> round(norms.l2.item(), 3), norms.frobenius.item()
         (4.0, 5.0)
     """
-    return measure_layers(model, select_layers(model, model, layers), example_input)
+    selected = select_layers(model, model, layers)
+    warn_of_omissions("weight_norms", model, selected, layers)
+    return measure_layers(model, selected, example_input)
 
 
 def select_layers(model: nn.Module, part: nn.Module, layers: Selectors | None) -> list[Layer]:
-    """The selected layers within a part of the model, under the names that they have in the whole."""
+    """The selected, measurable layers within a part of the model, under the names that they have in the whole."""
     members = set(part.modules())
     found = [layer for layer in find_layers(model, layers) if members.intersection(layer.users)]
-    if not found:
-        raise ValueError(
-            f"There is nothing to measure in {type(part).__name__}: it has no dense, convolution, recurrent, attention "
-            f"or BatchNorm layer{' that `layers` selects' if layers else ''}."
-        )
-    return found
+    refused = _refusals(found)
+    if len(found) == len(refused):
+        reason = "it has no dense, convolution, recurrent, attention or BatchNorm layer"
+        reason = next(iter(refused.values()), reason + (" that `layers` selects" if layers else ""))
+        raise ValueError(f"There is nothing to measure in {type(part).__name__}: {reason}.")
+    return [layer for layer in found if layer.name not in refused]
+
+
+def omissions(part: nn.Module, selected: Sequence[Layer]) -> str:
+    """The part's other weights, under their names in the part, and why each is left out."""
+    measured, known = {(layer.module, layer.attribute, layer.third) for layer in selected}, all_layers(part)
+    kept = [layer for layer in known if (layer.module, layer.attribute, layer.third) in measured]
+    return left_out(part, kept, _refusals(known))
+
+
+def warn_of_omissions(name: str, part: nn.Module, selected: Sequence[Layer], layers: Selectors | None) -> None:
+    """Warn the caller of the function of this name, unless the choice of layers was theirs."""
+    if layers is None and (others := omissions(part, selected)):
+        warnings.warn(f"{name} leaves out of the layers' norms: {others}.", stacklevel=3)
+
+
+def _refusals(layers: Sequence[Layer]) -> dict[str, str]:
+    """Why no real matrix can be had of a layer, such as a complex one, by its name."""
+    reasons = {}
+    for layer in layers:
+        if obstacle := layer.obstacle():  # reading each of the others would gather a sharded model once more
+            try:
+                with evaluating(layer.module):
+                    _ = layer.weight
+            except TypeError:
+                reasons[layer.name] = obstacle
+    return reasons
 
 
 def measure_layers(model: nn.Module, layers: Sequence[Layer], example_input: Any) -> WeightNorms:
     """`weight_norms` for layers that have been found already."""
-    has_convolutions = any(isinstance(layer.operator, Convolution) for layer in layers)
+    has_convolutions = any(layer.operator.spatial_axes for layer in layers)
     operators = sized_operators(model, layers, example_input if has_convolutions else None)
     rows: list[Tensor] = []
     held: list[tuple[Operator, Tensor]] = []
@@ -85,7 +113,7 @@ def measure_layers(model: nn.Module, layers: Sequence[Layer], example_input: Any
             held.append((operator, weight))
             size += weight.numel()
             if size >= _AT_ONCE or layer is layers[-1]:
-                rows += [_row(*pair, l2) for pair, l2 in zip(held, _l2_norms(held), strict=True)]
+                rows += [_row(*pair, l2) for pair, l2 in zip(held, estimate_l2(*zip(*held, strict=True)), strict=True)]
                 held, size = [], 0
     table = torch.stack([row.to(rows[0].device) for row in rows])
     return WeightNorms([layer.name for layer in layers], *table.unbind(1))
@@ -100,25 +128,6 @@ def euclidean_norm(tensor: Tensor) -> Tensor:
 
 def _row(operator: Operator, weight: Tensor, l2: Tensor) -> Tensor:
     units = operator.line_norms(weight, inf)
-    frobenius = euclidean_norm(units if isinstance(operator, Gain) else weight)
+    frobenius = euclidean_norm(units if operator.is_diagonal else weight)
     l1, width = operator.line_norms(weight, 1).max(), units.new_full((), units.numel())
     return torch.stack([l1, l2.to(units), units.max(), euclidean_norm(units), frobenius, width])
-
-
-def _l2_norms(layers: list[tuple[Operator, Tensor]]) -> list[Tensor]:
-    """Each estimate starts afresh, so a value depends on the weights alone and not on what was measured before."""
-    norms = {}
-    groups: dict[object, list[tuple[int, VectorOperator, Tensor]]] = defaultdict(list)
-    for index, (operator, weight) in enumerate(layers):
-        match operator:
-            case Convolution(size=tuple()):
-                groups[weight.device, weight.dtype].append((index, operator.capped(), weight))
-            case Dense():
-                groups[weight.device, weight.dtype].append((index, operator, weight))
-            case _:
-                norms[index] = operator.norm(weight, 2)
-    for group in groups.values():
-        indices, operators, weights = zip(*group, strict=True)
-        estimates = list(map(Estimate.start, operators, weights))
-        norms.update(zip(indices, refine(estimates, weights, _LANCZOS_STEPS), strict=True))
-    return [norms[index] for index in range(len(layers))]

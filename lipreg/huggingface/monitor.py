@@ -62,8 +62,10 @@ class MonitorCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         measurer, self._measurer = self._measurer, None
         trainer = running_trainer()
-        for board in _callbacks(trainer, TensorBoardCallback) if state.is_world_process_zero else ():
-            if measurer and measurer.totals:
+        assert measurer is not None
+        measurer.release()
+        for board in _callbacks(trainer, TensorBoardCallback):
+            if state.is_world_process_zero and measurer.totals:
                 _write_dashboard(board.logging_dir, trainer, measurer)
 
     def _new_measurer(self, model: Any, stage: str) -> Measurer:

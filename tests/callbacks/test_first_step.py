@@ -3,14 +3,14 @@
 import lightning as L
 import pytest
 import torch
-from monitoring import Model, X, Y, expected, fit, loader
+from monitoring import Model, X, Y, expected, fit, loader, trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lipreg import ComplexityMonitor
 
 ROWS, CONDITIONS = X.flatten(1), X[:, :, 0].sin()
-pytestmark = pytest.mark.filterwarnings("error:ComplexityMonitor")
+pytestmark = pytest.mark.filterwarnings("error:ComplexityMonitor (logs only|leaves out the Jacobian)")
 
 
 class Stepping(L.LightningModule):
@@ -89,6 +89,14 @@ def test_an_input_that_the_step_reshapes():
     assert_measures(measured(net, lambda net, batch: net(batch[0].flatten(1)), X, Y), net, ROWS[:8], labelled=False)
 
 
+def test_a_normalization_in_the_step_is_kept_and_an_augmentation_is_not():
+    net, pixels = nn.Sequential(nn.Linear(8, 3), nn.Tanh()), 100 + 30 * ROWS
+    values = measured(net, lambda net, batch: net(batch[0] / 255), pixels, Y)
+    assert_measures(values, net, pixels[:8] / 255, labelled=False)
+    values = measured(net, lambda net, batch: net(batch[0] + torch.randn(8, 8) / 2), ROWS, Y)
+    assert_measures(values, net, ROWS, labelled=True)
+
+
 def test_a_model_that_returns_its_loss_when_given_the_targets():
     class WithLoss(nn.Linear):
         def forward(self, x, y=None):
@@ -136,6 +144,18 @@ def test_integers_that_meet_no_embedding_get_all_but_the_jacobian():
         values = measured(OneHot(3, 3), lambda net, batch: net(batch[0]), Y, Y)
     assert "complexity/margin" in values
     assert "complexity/jacobian" not in values
+
+
+def test_watching_a_compiled_model_compiles_nothing_more():
+    def compilations(*callbacks):
+        torch.compiler.reset()
+        model, graphs = Model(), []
+        model.net.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward, fullgraph=True)
+        trainer(*callbacks).fit(model, loader())
+        assert not model.net._forward_pre_hooks
+        return len(graphs)
+
+    assert compilations(ComplexityMonitor()) == compilations() == 1
 
 
 def test_a_failed_step_leaves_no_hook():

@@ -121,7 +121,7 @@ def test_other_precisions(precision):
 
 @pytest.mark.parametrize(
     ("side", "steps", "samples", "used"),
-    [(8, 2, None, 256), (512, 2, None, 4), (1024, 2, None, 2), (512, 100, None, 16), (512, 2, 9, 9)],
+    [(8, 2, None, 256), (512, 2, None, 4), (1024, 2, None, 2), (512, 100, None, 8), (512, 2, 9, 9)],
 )
 def test_large_inputs_get_a_sample_that_is_small_beside_the_epoch(side, steps, samples, used):
     class Images(TensorDataset):

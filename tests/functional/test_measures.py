@@ -4,9 +4,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 
 from lipreg import functional, layer_norms
 from lipreg.functional import complexity, weights
@@ -115,3 +116,81 @@ def test_targets_that_are_no_labels_give_no_margin(targets):
     totals, _ = complexity(nn.Linear(2, 3), [(torch.randn(4, 2), targets)])
     assert "jacobian" in totals
     assert not {"margin", "log10_frobenius"} & set(totals)
+
+
+@given(exponent=st.sampled_from([-30, 30]) | st.integers(-30, 30), index=st.sampled_from([0, 2]))
+@settings(max_examples=25)
+def test_a_tiny_or_huge_layer_is_measured_as_in_float64(exponent, index):
+    model, x = mlp(4, 5, 3).float(), torch.randn(8, 4)
+    model[1] = nn.ReLU()
+    model[2].bias.data.zero_()
+    for parameter in model[index].parameters():
+        parameter.data *= 10.0**exponent
+    y = model(x).argmax(1)
+    totals, norms = complexity(model, [(x, y)])
+    reference = by_numpy(model.double(), x.double(), y)
+    for name, value in reference.items():
+        assert totals[name] == pytest.approx(value, rel=1e-3, abs=1e-3 * name.startswith("log10")), name
+    for name, p in (("l1", 1), ("l2", 2), ("linf", math.inf)):
+        true = torch.linalg.matrix_norm(model[index].weight, p).item()
+        assert norms[name][str(index)] == pytest.approx(true, rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_the_norms_of_convolutions_and_gains_scale_with_their_weights(scale):
+    model, x = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3)), torch.randn(2, 2, 6, 6)
+    before = functional.weight_norms(model, x)
+    for layer in model:
+        layer.weight.data *= scale
+    after = functional.weight_norms(model, x)
+    for name in ("l1", "l2", "linf", "l1_2", "frobenius"):
+        torch.testing.assert_close(getattr(after, name) / scale, getattr(before, name), rtol=1e-3, atol=0)
+
+
+def test_complex_weights_count_by_their_magnitude_and_get_no_operator_norm():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1, dtype=torch.cfloat))
+    model[1].weight.data = torch.tensor([[3j, 4]])
+    with pytest.warns(UserWarning, match=r"leaves out.*1 \(its weight is not of a real"):
+        totals, norms = complexity(model)
+    assert totals["l2"] == pytest.approx(25 + model[0].weight.square().sum().item())
+    assert list(norms["l2"]) == ["0"]
+    with pytest.raises(ValueError, match=r"nothing to measure.*not of a real"):
+        complexity(model[1])
+
+
+def test_embeddings_and_gains_are_named_until_they_are_selected():
+    model = nn.Sequential(nn.Embedding(5, 3), nn.LayerNorm(3), nn.Linear(3, 2))
+    with pytest.warns(UserWarning, match="leaves out.*Embedding.*LayerNorm"):
+        assert functional.weight_norms(model).names == ["2"]
+    norms = functional.weight_norms(model, layers=["Embedding", "LayerNorm"])
+    assert norms.l2.tolist() == pytest.approx([torch.linalg.matrix_norm(model[0].weight, 2).item(), 1], rel=1e-4)
+    assert norms.width.tolist() == [3, 3]
+
+
+def test_a_weight_that_a_hook_recomputes_is_read_afresh():
+    layer = prune.identity(nn.Linear(3, 3), "weight")
+    layer.weight_orig.data *= 5
+    assert complexity(layer).norms["l2"][""] == pytest.approx(torch.linalg.matrix_norm(layer.weight_orig, 2).item())
+
+
+def test_a_device_without_float64_is_never_asked_for_it():
+    class Apple(torch.Tensor):
+        """Stands for a tensor on MPS, as does every result computed from it until `cpu` is called."""
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function == torch.Tensor.is_mps.__get__:
+                return True
+            if function is torch.Tensor.cpu:
+                return args[0].as_subclass(torch.Tensor)
+            result = super().__torch_function__(function, types, args, kwargs or {})
+            assert not (isinstance(result, torch.Tensor) and result.dtype == torch.float64), function
+            return result
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    x, y = torch.randn(6, 4), torch.arange(6) % 2
+    reference = complexity(model, [(x, y)]).totals
+    model[1].running_var = model[1].running_var.as_subclass(Apple)
+    for layer in model:
+        layer.weight = nn.Parameter(layer.weight.data.as_subclass(Apple))
+    assert complexity(model, [(x.as_subclass(Apple), y)]).totals == pytest.approx(reference, rel=1e-5)

@@ -54,6 +54,18 @@ def test_complexity_of_a_language_model(labels):
     assert terms(complexity(model, [batch]).totals, "") == by_hand(model, IDS % 2)
 
 
+def test_the_blocks_are_measured_and_what_is_left_out_is_said_once():
+    rows = [{"input_ids": ids, "labels": ids} for ids in IDS % 2]
+    runner = trainer(MonitorCallback(ComplexityMonitor()), model=gpt2(), data=rows)
+    with pytest.warns(UserWarning, match="leaves out of the norms.*wpe.*Embedding.*LayerNorm") as caught:
+        runner.train()
+    assert sum("leaves out" in str(warning.message) for warning in caught) == 1
+    weight, values = runner.model.transformer.h[0].mlp.c_fc.weight.T, entries(runner, "complexity/l2")[-1]
+    for name, p in (("l1", 1), ("l2", 2)):
+        true = torch.linalg.matrix_norm(weight, p).item()
+        assert values[f"operator_norm_{name}/transformer.h.0.mlp.c_fc"] == pytest.approx(true, rel=1e-4)
+
+
 def test_batches_of_different_lengths():
     model, parts = gpt2().eval(), [IDS[:3, :2] % 2, IDS[3:] % 2]
     short, long = (model(ids).logits.abs().sum(0) for ids in parts)
@@ -89,11 +101,11 @@ def test_in_lightning(unpack):
     assert "complexity/margin" in values
 
 
-def trainer(*callbacks, data=ROWS, **options):
+def trainer(*callbacks, model=None, data=ROWS, **options):
     defaults = {"num_train_epochs": 2, "per_device_train_batch_size": 4, "learning_rate": 0.01, "save_strategy": "no"}
     arguments = transformers.TrainingArguments("run", use_cpu=True, disable_tqdm=True, **defaults | options)
     return transformers.Trainer(
-        distilbert(),
+        model or distilbert(),
         arguments,
         train_dataset=data,
         eval_dataset=ROWS[:4],
