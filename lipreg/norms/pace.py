@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 _LONGEST_GAP = 32
 _MOST_STEPS = 16
+_WARM_UP = 15  # the first updates say little of later ones, and a CUDA graph may be captured from one of them
 _TOO_LARGE = 0.02  # a miss that calls for more effort: well inside the 5% that is promised, since it is only sampled
 _SMALL = 0.007  # a miss that would still be acceptable if it doubled
 _QUIET = 0.002  # a drift in one update that may go unwatched for several
@@ -41,7 +42,7 @@ class Pace:
             self.gap = max(1, self.gap // (2 if miss <= 2 * _TOO_LARGE else 8))
             if self.steps or self.gap < 4:
                 self.steps = min(_MOST_STEPS, max(2, 2 * self.steps))
-        elif self.steps and drift <= _QUIET and self.gap >= 2 and self._is_audit(4):
+        elif self.steps and drift <= _QUIET and self.updates >= _WARM_UP and self._is_audit(4):
             self.steps, self.gap = 0, 4
         elif miss <= _SMALL:
             if self.steps > 2 and self.gap >= 8:
