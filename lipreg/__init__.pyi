@@ -1,5 +1,6 @@
 from . import constraints as constraints
 from . import functional as functional
+from . import huggingface as huggingface
 from . import models as models
 from .bounds import attack as attack
 from .bounds import certify as certify

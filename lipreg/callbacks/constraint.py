@@ -1,7 +1,7 @@
 """What both constraint callbacks share: when, in a Trainer's life, to attach, settle and let go."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_info
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lipreg.constraints import Constraint
@@ -43,6 +44,23 @@ class ConstraintCallback(Callback):
     def bounds(self) -> dict[str, float]:
         """The bound on each constrained layer, by name, once training has started."""
         return self._constraint.bounds if self._constraint else self._bounds
+
+    def attach(self, model: nn.Module, optimizers: Iterable[Optimizer], example_input: Any = None) -> Constraint:
+        """Start the constraint, from the state that was loaded or that the last training left."""
+        constraint = Constraint(model, self.settings).attach(optimizers, example_input, self._state_for(model))
+        self._constraint, self._model = constraint, model
+        rank_zero_info(constraint.summary())
+        return constraint
+
+    def let_go(self, model: nn.Module) -> None:
+        """Detach the constraint, and keep its bounds and state for the next training."""
+        if self._constraint:
+            self._bounds = self._constraint.bounds or self._bounds
+            self._constraint.detach()
+            self._state = self._constraint.state_dict()
+            self._state_owners = weakref.WeakValueDictionary({layer.name: layer.module for layer in all_layers(model)})
+            self._constraint = self._model = None
+            self._saving_hooks.close()
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -95,7 +113,7 @@ class ConstraintCallback(Callback):
         constraint = self._settle(trainer)
         for average in _averages(trainer, "StochasticWeightAveraging"):
             constraint.settle_copy(average)
-        self._let_go(pl_module)
+        self.let_go(pl_module)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -105,11 +123,11 @@ class ConstraintCallback(Callback):
                 self._validation.close()
                 self._constraint.abort()
             finally:
-                self._let_go(pl_module)
+                self.let_go(pl_module)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._let_go(pl_module)
+        self.let_go(pl_module)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -130,14 +148,10 @@ class ConstraintCallback(Callback):
         if self._constraint:
             self._constraint.settle()
         else:
-            model = self._model = trainer.lightning_module
-            state = self._state_for(model)
-            self._constraint = Constraint(model, self.settings).attach(
-                trainer.optimizers, _example_input(trainer), state
-            )
+            model = trainer.lightning_module
+            self._constraint = self.attach(model, trainer.optimizers, _example_input(trainer))
             for module in (model, *_averages(trainer, "WeightAveraging")):
                 self._saving_hooks.enter_context(module.register_state_dict_post_hook(LocalHook(self._save_settled)))
-            rank_zero_info(self._constraint.summary())
         for average in _averages(trainer, "WeightAveraging"):
             self._constraint.settle_copy(average)
         return self._constraint
@@ -161,15 +175,6 @@ class ConstraintCallback(Callback):
         same = {layer.name for layer in all_layers(model) if self._state_owners.get(layer.name) is layer.module}
         layers = {name: state for name, state in self._state["layers"].items() if name in same}
         return self._state | {"layers": layers} if layers else {}
-
-    def _let_go(self, model: nn.Module) -> None:
-        if self._constraint:
-            self._bounds = self._constraint.bounds or self._bounds
-            self._constraint.detach()
-            self._state = self._constraint.state_dict()
-            self._state_owners = weakref.WeakValueDictionary({layer.name: layer.module for layer in all_layers(model)})
-            self._constraint = self._model = None
-            self._saving_hooks.close()
 
 
 def _is_a(instance: object, name: str) -> bool:
