@@ -2,6 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Circle(NamedTuple):
+    """A circular convolution with a given kernel, along one axis.
+
+    Attributes:
+        outputs: Their number; ``None`` if the size is not known.
+        copies: How often one of its rows or columns is repeated in the matrix that it contains.
+    """
+
+    stride: int
+    outputs: int | None
+    copies: int
 
 
 @dataclass(frozen=True)
@@ -49,20 +63,28 @@ class Axis:
             return 3 if window >= 2 * size - 1 else 2
         return max(max(self.before, self.after) + 1, window if size == 1 else 0)
 
-    def circular_embedding(self) -> tuple[int | None, int]:
-        """A circular convolution whose matrix contains this one's.
+    def circular_embeddings(self) -> list[Circle]:
+        """Circular convolutions whose matrices contain this one's. Any of them may have the smallest norm."""
+        if self.padding_mode != "circular" or not (self.before or self.after):
+            return [self._around_padding()]
+        # On the circle of the input itself, the outputs lie at multiples of this stride.
+        stride = math.gcd(self.stride, self.size or 1)
+        if self.size is None:
+            own = Circle(stride, None, self.copies(per_tap=True))
+        else:
+            own = Circle(stride, self.size // stride, math.ceil(self._outputs(self.size) * stride / self.size))
+        return [own] if stride == self.stride else [own, self._around_padding()]
 
-        Returns:
-            Its number of outputs (``None`` if the size is not known), and how often a row or column is repeated.
-        """
-        if self.padding_mode == "circular" and self.stride == 1:
-            return self.size, self.copies(per_tap=True)
+    def _around_padding(self) -> Circle:
+        """The embedding whose circle holds the padded input."""
         copies = self.copies(per_tap=False)
         if self.size is None:
-            return None, copies
+            return Circle(self.stride, None, copies)
         if self.transposed:
-            return self.size + self.reach // self.stride, copies
-        padded = self.size + self.before + self.after
-        outputs = (padded - self.reach - 1) // self.stride + 1
-        period = self.size + max(self.before, self.after) if self.padding_mode == "zeros" else padded  # shared zeros
-        return max(math.ceil(period / self.stride), outputs), copies
+            return Circle(self.stride, self.size + self.reach // self.stride, copies)
+        shared_zeros = min(self.before, self.after) if self.padding_mode == "zeros" else 0
+        period = self.size + self.before + self.after - shared_zeros
+        return Circle(self.stride, max(math.ceil(period / self.stride), self._outputs(self.size)), copies)
+
+    def _outputs(self, size: int) -> int:
+        return (size + self.before + self.after - self.reach - 1) // self.stride + 1

@@ -4,13 +4,14 @@ A convolution's matrix is part of a circular convolution's, which the Fourier tr
 each frequency and group. A stride is first removed by treating the pixels between two steps as extra channels.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .axis import Axis
+from .axis import Axis, Circle
 from .spectrum import largest_eigenvalue
 
 _OVERSAMPLING = {1: 64, 2: 16, 3: 8}  # by number of axes; these cost at most 0.03%, 1% and 6% of tightness
@@ -19,12 +20,18 @@ _BATCH = 2**18  # matrix elements formed at a time
 
 def fourier_bound(blocks: Tensor, axes: Sequence[Axis]) -> float:
     """Bound the l2 norm of the convolution whose float64 weight is ``blocks``: (groups, rows, columns, *taps)."""
+    unit = blocks.abs().max().item() or 1.0  # the squares of very large or small weights are beyond even float64
+    choices = itertools.product(*(axis.circular_embeddings() for axis in axes))
+    return unit * min(_circular_bound(blocks / unit, axes, circles) for circles in choices)
+
+
+def _circular_bound(blocks: Tensor, axes: Sequence[Axis], circles: Sequence[Circle]) -> float:
     grid, factor = [], 1.0
-    for index, axis in enumerate(axes):
-        points, copies = axis.circular_embedding()
+    for index, (axis, (stride, points, copies)) in enumerate(zip(axes, circles, strict=True)):
         # Taps that are all a multiple of `spacing` steps apart have the same response, repeated.
-        spacing = axis.dilation // math.gcd(axis.dilation, axis.stride)
-        blocks = _fold_stride(blocks, 3 + index, axis)
+        common = math.gcd(axis.dilation, stride)
+        spacing = axis.dilation // common
+        blocks = _fold_stride(blocks, 3 + index, phases=min(axis.taps, stride // common))
         degree = blocks.shape[3 + index] - 1
         enough = max(1, _OVERSAMPLING[len(axes)] * degree)
         if points is not None and points <= enough:
@@ -38,10 +45,9 @@ def fourier_bound(blocks: Tensor, axes: Sequence[Axis]) -> float:
     return factor * math.sqrt(largest_eigenvalue(_gram_matrices(blocks, frequencies)))
 
 
-def _fold_stride(blocks: Tensor, dim: int, axis: Axis) -> Tensor:
+def _fold_stride(blocks: Tensor, dim: int, phases: int) -> Tensor:
     """Move taps that read different phases of the stride into different columns."""
-    phases = min(axis.taps, axis.stride // math.gcd(axis.dilation, axis.stride))
-    taps = torch.nn.functional.pad(blocks.movedim(dim, -1), (0, -axis.taps % phases))
+    taps = torch.nn.functional.pad(blocks.movedim(dim, -1), (0, -blocks.shape[dim] % phases))
     return taps.unflatten(-1, (-1, phases)).movedim(-1, 2).flatten(2, 3).movedim(-1, dim)
 
 

@@ -11,8 +11,9 @@ _SCREENING = 1e-10  # relative slack that lets a matrix pass whose top eigenvalu
 
 def spectral_norm(matrix: Tensor) -> Tensor:
     """The largest singular value, from the smaller Gram matrix: several times faster than an SVD."""
-    wide = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
-    return torch.linalg.eigvalsh(wide @ wide.T)[-1].sqrt() * (1 + _ROUNDING)
+    unit = matrix.abs().max().item() or 1.0  # the squares of very large or small weights are beyond even float64
+    wide = (matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T) / unit
+    return torch.linalg.eigvalsh(wide @ wide.mH)[-1].sqrt() * unit * (1 + _ROUNDING)
 
 
 def largest_eigenvalue(batches: Iterable[Tensor]) -> float:

@@ -2,7 +2,8 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from reference import ORDERS, convolutions, explicit_matrix, true_norm
 from torch import nn
 
@@ -95,9 +96,47 @@ def test_l2_is_tight_on_a_large_input(layer, shape, slack):
     assert truth <= operator_norm(layer, 2) <= slack * truth
 
 
-def test_l2_is_exact_for_circular_padding():
-    layer, shape = nn.Conv2d(3, 2, 3, padding=1, padding_mode="circular"), (3, 7, 6)
+@settings(max_examples=40)
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 2), st.integers(1, 3), st.integers(1, 2), st.integers(0, 2)), min_size=1, max_size=2
+    )
+)
+def test_l2_is_exact_for_circular_same_padding_at_a_whole_number_of_strides(axes):
+    halves, strides, dilations, extra = torch.tensor(axes).T
+    options = (2 * halves + 1, strides, halves * dilations, dilations)
+    layer = getattr(nn, f"Conv{len(axes)}d")(2, 3, *(each.tolist() for each in options), padding_mode="circular")
+    shape = (2, *(strides * (halves * dilations + extra)).tolist())
     assert by_fourier(layer, shape) == pytest.approx(true_norm(layer, 2, shape), rel=1e-8)
+
+
+@settings(max_examples=60)
+@given(convolutions(), st.integers(200, 206))
+def test_l2_on_a_long_input_is_within_the_root_of_the_copies_that_padding_makes(case, size):
+    layer, shape = case
+    assume(len(shape) == 2)
+    shape = (shape[0], size)
+    copies = {"zeros": 1, "replicate": 1 + max(*Convolution.of(layer).padding[0])}.get(layer.padding_mode, 2)
+    assert by_fourier(layer, shape) <= 1.01 * math.sqrt(copies) * true_norm(layer, 2, shape)
+
+
+@settings(max_examples=40)
+@given(convolutions())
+def test_l2_for_any_size_is_within_the_stated_share_of_the_limit(case):
+    like, _ = case
+    axes = len(like.kernel_size)
+    layer = getattr(nn, f"Conv{axes}d")(1, 1, like.kernel_size).double()
+    limit = torch.fft.rfftn(layer.weight.detach()[0, 0], [{1: 8192, 2: 256, 3: 48}[axes]] * axes).abs().max()
+    assert limit <= operator_norm(layer, 2) <= {1: 1.00031, 2: 1.01, 3: 1.06}[axes] * limit
+
+
+@settings(max_examples=40)
+@given(convolutions(), st.sampled_from([1e-200, 1e-30, 1e30, 1e200]))
+def test_l2_scales_with_the_weight(case, scale):
+    layer, shape = case
+    expected = [operator_norm(layer, 2, shape).item(), by_fourier(layer, shape)]
+    layer.weight.data *= scale
+    assert [operator_norm(layer, 2, shape).item() / scale, by_fourier(layer, shape) / scale] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("kernel", [[1.0, 1, 1], [1.0, 0, -1], [1.0, 0, 0, 0, 1], [1.0, 1]])
