@@ -1,18 +1,21 @@
 """Radii within which a classifier's predictions cannot change."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lipreg.bounds.inspection import inspecting, prepared
+from lipreg.bounds.classifier import as_labels, as_scores, gaps_to_rivals, labelled_batches
+from lipreg.bounds.inspection import copy_to, inspecting
 from lipreg.bounds.margins import Margins
-from lipreg.bounds.network import Network
 from lipreg.bounds.radii import Radii
-from lipreg.bounds.trace import Trace, as_one_vector
-from lipreg.feeding import Call
+from lipreg.bounds.trace import Trace, further_inputs, vectorizing
+from lipreg.feeding import Call, output_of
 from lipreg.norms import Order, as_order
+
+_CHUNK = 2**18  # pairs of a sample and a class that are treated at a time
 
 
 class Certificate(Radii):
@@ -21,17 +24,19 @@ class Certificate(Radii):
     quantity = "certified accuracy"
 
 
-def certify(model: nn.Module, loader: Iterable[Sequence[Tensor]], p: Order) -> Certificate:
+def certify(model: nn.Module, loader: Iterable[Any], p: Order, *, input_name: str | None = None) -> Certificate:
     """Find for each sample a radius within which no perturbation changes a correct prediction.
 
     With logits z and true class y the radius is min_j (z_y - z_j) / L_yj, where L_yj bounds the Lipschitz constant
-    of z_y - z_j. The model is traced once for each shape of sample, runs in eval mode, and is left as it was found.
+    of z_y - z_j. The logits are computed in float64. The model is traced once for each shape of sample, runs in eval
+    mode, and is left as it was found.
 
     Args:
         model: A classifier in float32 or float64. It returns one logit for each class, their softmax or log-softmax,
             or a single logit that is positive for class 1.
-        loader: Batches of `(inputs, class indices)`.
+        loader: Batches of `(inputs, class indices)`, or mappings of arguments with `labels`.
         p: 1, 2 or "inf".
+        input_name: Which of several inputs is perturbed, if that is not plain. The others are held fixed.
 
     Raises:
         ValueError: If the model cannot be traced, has an operation with no bound, or mixes the samples of a batch.
@@ -44,46 +49,84 @@ def certify(model: nn.Module, loader: Iterable[Sequence[Tensor]], p: Order) -> C
         (tensor([0.6000, 0.8000], dtype=torch.float64), 0.5)
     """
     p = as_order(p)
-    by_shape: dict[torch.Size, Margins] = {}
+    by_shape: dict[str, _Certifier] = {}
     radii = []
     with inspecting(model):
-        for batch in loader:
-            if not isinstance(batch, Sequence) or len(batch) < 2:
-                raise TypeError("certify needs a loader whose batches are (inputs, class indices).")
-            x = prepared(model, Call((batch[0],), {})).input
-            outputs = as_one_vector(model(x.clone()))
-            if x.shape[1:] not in by_shape:
-                by_shape[x.shape[1:]] = _margins(model, x, outputs, p)
-            radii.append(_radii(by_shape[x.shape[1:]], outputs.reshape(len(x), -1), batch[1]))
-    if not radii:
-        raise ValueError("The loader gave no batches.")
+        for call, targets in labelled_batches(model, loader, input_name):
+            sample = call.rows(slice(1))
+            shapes = repr(sample.map(lambda tensor: torch.empty_like(tensor, device="meta")))
+            if shapes not in by_shape:
+                by_shape[shapes] = _Certifier(model, sample, p)
+            radii.append(by_shape[shapes].radii(call, targets).cpu())
     return Certificate(p, torch.cat(radii))
 
 
-def _margins(model: nn.Module, x: Tensor, outputs: Tensor, p: float) -> Margins:
-    """Trace the first sample alone, and check that the trace speaks for the whole batch."""
-    trace = Trace(model, Call((x[:1],), {}))
-    if trace.uses_half_precision:
-        raise ValueError("Half precision can round a prediction over within its radius. Use `model.float()`.")
-    margins, alone = Margins(Network.from_trace(trace), p), as_one_vector(model(x[:1].clone())).flatten()
-    if outputs.squeeze().shape != alone.expand(len(x), -1).squeeze().shape:
-        raise ValueError(f"certify needs one (batch, classes) tensor of logits, got shape {tuple(outputs.shape)}.")
-    if (outputs.flatten()[: len(alone)] - alone).abs().max() > 1e-2 * outputs.abs().max():
-        raise ValueError("The model's output for a sample depends on the rest of its batch, so it cannot be certified.")
-    return margins
+class _Certifier:
+    """Certifies batches by the trace of one sample, which gives both the logits and the bounds on their differences."""
+
+    def __init__(self, model: nn.Module, sample: Call, p: float) -> None:
+        self._model, self._p, self._trace = model, p, Trace(model, sample, output_of)
+        if self._trace.uses_half_precision:
+            raise ValueError("Half precision can round a prediction over within its radius. Use `model.float()`.")
+        self._margins = Margins(self._trace, p)
+        self._setting = self._setting_of(sample)
+        # The size of the outputs, to judge rounding by. A sample's own may cancel to almost 0, so another is tried.
+        opposite = _largest_finite(self._outputs(sample.with_input(-sample.input)))
+        self._scale = max(opposite, torch.finfo(sample.input.dtype).tiny)
+
+    def radii(self, call: Call, targets: Tensor) -> Tensor:
+        """The radius of each sample."""
+        logits = self._logits(call)
+        labels = as_labels(targets, logits)
+        radii = logits.new_zeros(len(logits))
+        for group in self._groups(call, (logits.argmax(1) == labels) & logits.isfinite().all(1)):
+            for rows in labels.new_tensor(group).split(max(1, _CHUNK // logits.shape[1])):
+                gaps = gaps_to_rivals(logits[rows], labels[rows])
+                ratios = (gaps / self._margins.bounds(labels[rows])).nan_to_num(0, math.inf)
+                radii[rows] = ratios.where(gaps.isfinite(), math.inf).amin(1)
+        return radii
+
+    def _logits(self, call: Call) -> Tensor:
+        """In float64, as the model's own arithmetic may be as coarse as TF32. Up to a constant for each sample."""
+        own = as_scores(output_of(call.map(torch.clone).run(self._model)), len(call.input))
+        own, scores = copy_to(own, self._trace.device, torch.float64), as_scores(self._outputs(call), len(own))
+        self._scale = max(self._scale, _largest_finite(scores))
+        if own.shape != scores.shape or _largest_finite(own - scores) > 1e-2 * self._scale:
+            raise ValueError("The model's output for a sample depends on the rest of its batch, or on earlier calls.")
+        scores = scores.where(own.isfinite(), math.nan)
+        # Raising a probability that underflowed only shrinks the margin.
+        return scores.clamp(min=torch.finfo(scores.dtype).tiny).log() if self._margins.from_probabilities else scores
+
+    def _outputs(self, call: Call) -> Tensor:
+        def run(x: Tensor, *further: Tensor) -> Tensor:
+            return self._trace.function(torch.float64, further)(x)
+
+        x, further = copy_to(call.input, self._trace.device, torch.float64), further_inputs(call)
+        axes = [0 if tensor.shape[:1] == x.shape[:1] else None for tensor in further]
+        tensors = [tensor if axis is None else tensor[:, None] for tensor, axis in zip(further, axes, strict=True)]
+        try:
+            with vectorizing():
+                return torch.vmap(run, (0, *axes))(x[:, None], *tensors)
+        except RuntimeError:  # a further input may pass through any operation, and some have no batched form
+            samples = (further_inputs(call.rows(slice(row, row + 1))) for row in range(len(x)))
+            return torch.stack([run(row, *others) for row, others in zip(x.split(1), samples, strict=True)])
+
+    def _groups(self, call: Call, wanted: Tensor) -> Iterator[list[int]]:
+        """Yield the wanted rows in groups that share their bounds, each once `_margins` holds these."""
+        groups: dict[tuple[bytes, ...], list[int]] = {}
+        for row in wanted.nonzero()[:, 0].tolist():
+            groups.setdefault(self._setting and self._setting_of(call.rows(slice(row, row + 1))), []).append(row)
+        for setting, rows in groups.items():
+            if setting != self._setting:
+                further = further_inputs(call.rows(slice(rows[0], rows[0] + 1)))
+                self._margins, self._setting = Margins(self._trace, self._p, further), setting
+            yield rows
+
+    def _setting_of(self, sample: Call) -> tuple[bytes, ...]:
+        """The values of those further inputs that change the model's slopes, as a mask or a gain does."""
+        pairs = zip(self._trace.further, further_inputs(sample), strict=True)
+        return tuple(tensor.cpu().numpy().tobytes() for node, tensor in pairs if node in self._margins.sources)
 
 
-def _radii(margins: Margins, outputs: Tensor, targets: Tensor) -> Tensor:
-    logits = margins.logits(outputs)
-    samples, classes = logits.shape
-    targets = torch.as_tensor(targets, device=logits.device).flatten()
-    if len(targets) != samples or not torch.isin(targets.double(), torch.arange(classes).to(logits)).all():
-        raise ValueError(f"certify needs one class index from 0 to {classes - 1} for each sample.")
-    targets = targets.long()[:, None]
-    gaps = (logits.gather(1, targets) - logits).scatter(1, targets, math.inf)
-    correct = (gaps > 0).all(1) & logits.isfinite().all(1)
-    radii = logits.new_zeros(samples)
-    for label in targets[correct].unique().tolist():
-        rows = correct & (targets[:, 0] == label)
-        radii[rows] = (gaps[rows] / margins.bounds(label)).nan_to_num(0, math.inf).amin(1)
-    return radii.cpu()
+def _largest_finite(values: Tensor) -> float:
+    return values.nan_to_num(0, 0, 0).abs().max().item()

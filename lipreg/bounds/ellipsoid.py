@@ -13,24 +13,26 @@ _MAX_WIDTH = 2048  # a wider layer keeps only its radius: its eigendecomposition
 
 @dataclass(frozen=True)
 class Ellipsoid:
-    """The set of all `radius * u @ axes.T` with ||u||_2 <= 1.
+    """The set of all `radius * u @ axes.T`, or of all `radius * u * gains`, with ||u||_2 <= 1.
 
     Attributes:
         radius: A bound on the norm of each member.
         axes: A matrix of norm at most 1 that acts on the tensor's last axis. None, the identity, gives a ball.
+        gains: In place of `axes`, a factor from 0 to 1 for each entry of the tensor.
     """
 
     radius: float
     axes: Tensor | None = None
+    gains: Tensor | None = None
 
-    def reach(self, directions: Tensor) -> Tensor:
-        """The largest inner product of a member with each row of `directions`."""
-        return self.radius * self._image(directions).norm(dim=-1)
+    def image(self, directions: Tensor) -> Tensor:
+        """For each row, a vector whose norm bounds the row's inner product with any member. The map is linear."""
+        return self.radius * self._image(directions)
 
     def after_dense(self, weight: Tensor, norm: float) -> "Ellipsoid":
         """The set's image under a matrix whose l2 norm is `norm`."""
         axes = self._image(weight)
-        if self.axes is not None:
+        if axes is not weight:
             norm = min(norm, Dense().norm(axes, 2).item())
         return Ellipsoid(self.radius * norm, axes / norm if norm else None)
 
@@ -45,11 +47,13 @@ class Ellipsoid:
         centre, spread = abs(high + low) / 2, (high - low) / 2
         steepest = centre + spread
         if self.axes is None or len(self.axes) > _MAX_WIDTH or math.isclose(spread, steepest, rel_tol=1e-3):
-            return Ellipsoid(self.radius * steepest)
+            return Ellipsoid(self.radius * steepest, gains=self.gains)
         squares, directions = torch.linalg.eigh(self.axes @ self.axes.T)
         squares = squares.clamp(0, 1)
         squares = (spread + (centre - spread) * squares) / (steepest - spread * squares)
         return Ellipsoid(self.radius * steepest, directions * squares.sqrt())
 
     def _image(self, matrix: Tensor) -> Tensor:
+        if self.gains is not None:
+            return matrix * self.gains.reshape(-1, matrix.shape[-1]).amax(0)
         return matrix if self.axes is None else matrix @ self.axes

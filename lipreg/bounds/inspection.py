@@ -1,11 +1,16 @@
 """Running a user's model without leaving a mark on it, or on the arguments of its call."""
 
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lipreg.feeding import Call
 from lipreg.layers import evaluating
@@ -35,12 +40,46 @@ def plain_arithmetic(device: torch.device) -> Iterator[None]:
 def differentiating() -> Iterator[None]:
     """Turn gradients on, and cuDNN off: its recurrent layers have no backward in eval mode."""
     # `cudnn.flags` would also read the old TF32 flag, which raises once `fp32_precision` has been set.
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    before = _switch(torch.backends.cudnn, False)
     try:
         with torch.enable_grad():
             yield
     finally:
-        torch.backends.cudnn.enabled = enabled
+        _switch(torch.backends.cudnn, *before)
+
+
+@contextmanager
+def exporting(model: nn.Module) -> Iterator[None]:
+    """Let `torch.export` work under any precision settings, and keep it from changing the process."""
+    # Export registers dummy GPUs. Autograd, if it starts later, gives each a thread, and then fails in any fork.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).neg().backward()
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))  # advice on deploying the export
+        if any(weight.is_inference() for weight in model.parameters()):
+            stack.enter_context(torch.inference_mode())
+        # Export turns these backends off through `set_flags`. That raises once `fp32_precision` has been set, and
+        # otherwise pins TF32 in a way that no later `fp32_precision = "ieee"` undoes. So it gets only the switch.
+        for backend in (torch.backends.cudnn, torch.backends.mkldnn):
+            stack.enter_context(mock.patch.object(backend, "set_flags", partial(_switch, backend)))
+        yield
+
+
+class DataAsCopy(TorchFunctionMode):
+    """Reads `weight.data = value` as a copy. Export misses that assignment, and would take the weight from before."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            with torch.no_grad():
+                args[0].copy_(args[1])
+            return None
+        return func(*args, **kwargs or {})
+
+
+def _switch(backend: Any, enabled: bool) -> tuple[bool]:
+    """Turn a backend on or off, and return what it was."""
+    before, backend.enabled = backend.enabled, enabled
+    return (before,)
 
 
 def prepared(model: nn.Module, call: Call) -> Call:

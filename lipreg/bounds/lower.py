@@ -1,6 +1,5 @@
 """A lower bound on the Lipschitz constant: the largest Jacobian norm found on a batch."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -8,10 +7,10 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import one_hot
 
+from lipreg.bounds.balls import DUAL, lengths, steepest
 from lipreg.bounds.inspection import copy_to, differentiating
 from lipreg.bounds.trace import Trace
 
-_DUAL = {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}
 _MAX_EXACT_OUTPUTS = 32  # up to here a whole Jacobian costs no more than the iteration
 _ITERATIONS = 16
 
@@ -19,19 +18,22 @@ _ITERATIONS = 16
 def largest_jacobian_norm(trace: Trace, example: Tensor, p: float) -> float:
     """Search each sample for the output direction u that maximizes ||J^T u||_q / ||u||_q, with 1/p + 1/q = 1.
 
-    The search is in float32. The winner is then measured by autograd in float64, so whatever the search assumes or
-    rounds, the result is a lower bound.
+    The search is in float32, unless the Jacobian is beyond its range. The winner is then measured by autograd in
+    float64, so whatever the search assumes or rounds, the result is a lower bound.
     """
-    q = _DUAL[p]
-    search = _Jacobians(trace.function(torch.float32), copy_to(example, trace.device, torch.float32))
-    if not search.y.requires_grad:  # as after a comparison
-        return 0.0
-    directions = _exact(search, p) if search.outputs <= _MAX_EXACT_OUTPUTS else _iterate(search, p)
-    best = vector_norm(search.pull(directions).double(), q, dim=1).nan_to_num().argmax()
-    u = directions.double() * one_hot(best, search.samples)[:, None]
-    del search
+    q = DUAL[p]
+    for dtype in (torch.float32, torch.float64):
+        search = _Jacobians(trace.function(dtype), copy_to(example, trace.device, dtype))
+        if not search.y.requires_grad:  # as after a comparison
+            return 0.0
+        directions = _exact(search, p) if search.outputs <= _MAX_EXACT_OUTPUTS else _iterate(search, p)
+        gains = lengths(search.pull(directions), q)[:, 0]
+        del search
+        if 1e-25 < gains.max() < 1e25:
+            break
+    u = directions.double() * one_hot(gains.nan_to_num().argmax(), len(gains))[:, None]
     pulled = _Jacobians(trace.function(torch.float64), copy_to(example, trace.device, torch.float64)).pull(u)
-    return (vector_norm(pulled, q) / vector_norm(u, q)).nan_to_num().item()
+    return (lengths(pulled.reshape(1, -1), q) / vector_norm(u, q)).nan_to_num().item()
 
 
 class _Jacobians:
@@ -56,34 +58,26 @@ class _Jacobians:
 
 
 def _exact(jacobians: _Jacobians, p: float) -> Tensor:
-    basis = torch.eye(jacobians.outputs, device=jacobians.x.device)
+    basis = torch.eye(jacobians.outputs).to(jacobians.x)
     matrices = torch.stack([jacobians.pull(row.repeat(jacobians.samples, 1)) for row in basis], dim=1)
-    matrices = matrices.nan_to_num().double()
+    matrices = matrices.nan_to_num(0, 0, 0).double()
+    matrices = (matrices / matrices.abs().amax((1, 2), keepdim=True)).nan_to_num()
     if p == 2:
-        return torch.linalg.eigh(matrices @ matrices.mT).eigenvectors[..., -1].float()
+        return torch.linalg.eigh(matrices @ matrices.mT).eigenvectors[..., -1].to(basis)
     if p == 1:
         widest = vector_norm(matrices, 1, dim=1, keepdim=True).argmax(2, keepdim=True)
-        return matrices.take_along_dim(widest, 2).squeeze(2).sign().float()
+        return matrices.take_along_dim(widest, 2).squeeze(2).sign().to(basis)
     return basis[vector_norm(matrices, 1, dim=2).argmax(1)]
 
 
 def _iterate(jacobians: _Jacobians, p: float) -> Tensor:
     """Boyd's power method for the p-norm, which finds a local maximum."""
     start = torch.randn(jacobians.samples, jacobians.outputs, generator=torch.Generator().manual_seed(0))
-    u = best = _dual_vectors(start.to(jacobians.x.device), p)
+    u = best = steepest(start.to(jacobians.x), DUAL[p])
     record = u.new_zeros(len(u), 1)
     for _ in range(_ITERATIONS):
         pulled = jacobians.pull(u)
-        gain = vector_norm(pulled.double(), _DUAL[p], dim=1, keepdim=True)
+        gain = lengths(pulled, DUAL[p])
         best, record = u.where(gain > record, best), gain.fmax(record)
-        u = _dual_vectors(jacobians.push(_dual_vectors(pulled, _DUAL[p])), p)
+        u = steepest(jacobians.push(steepest(pulled, p)), DUAL[p])
     return best
-
-
-def _dual_vectors(rows: Tensor, p: float) -> Tensor:
-    """For each row r, the vector d of dual norm 1 with <d, r> = ||r||_p."""
-    if p == 1:
-        return rows.sign()
-    if p == 2:
-        return (rows / vector_norm(rows.double(), dim=1, keepdim=True)).nan_to_num().float()
-    return rows.sign() * one_hot(rows.abs().argmax(1), rows.shape[1])

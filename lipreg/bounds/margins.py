@@ -1,14 +1,24 @@
 """How fast the margin between two classes can shrink."""
 
+import math
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lipreg.bounds.balls import DUAL
+from lipreg.bounds.classifier import FINAL_SIGMOID
 from lipreg.bounds.network import ROUNDING, Network
-from lipreg.bounds.steps import Groupwise, LinearMap, Step
+from lipreg.bounds.steps import Groupwise, Input, LinearMap, Step
+from lipreg.bounds.trace import Trace, vectorizing
 from lipreg.norms import Dense
 
-_MAX_SEPARATE_CLASSES = 32  # in l1 each pair costs a backward pass; with more classes, a class's rivals share one
+_MAX_SEPARATE_CLASSES = 32  # in l1 each pair costs a backward pass; with more classes, all share one
+_MAX_ENTRIES = 2**25  # of a matrix that is kept: the bounds for all pairs of classes, or a linear model's Jacobian
+
+Distances = Callable[[Tensor], Tensor]
+"""From some classes, a row for each with a bound for every class."""
 
 
 class Margins:
@@ -16,57 +26,87 @@ class Margins:
 
     If the last layer is dense, with rows w, that difference is (w_i - w_j) . h of the features h. Bounding it directly
     is tighter than bounding the whole of z. A single logit z stands for the two classes (0, z).
+
+    Attributes:
+        sources: The nodes of the weights and further inputs on whose values the bounds depend.
+        from_probabilities: Whether the model's output is a softmax, whose logarithm has the logits' differences.
     """
 
-    def __init__(self, network: Network, p: float) -> None:
+    def __init__(self, trace: Trace, p: float, further: Sequence[Tensor] | None = None) -> None:
+        network = Network.from_trace(trace, further)
         if network.unsupported:
             raise ValueError(f"Cannot certify a model that has no bound for: {', '.join(network.unsupported)}.")
         last, outputs = network.output, network.output.shape.numel()
-        if outputs == 1 and any(
-            step.operation == "sigmoid" for step in (last, *last.inputs) if step.shape.numel() == 1
-        ):
-            raise ValueError("A model with one output is read as a logit. Certify it without its final sigmoid.")
-        # A final softmax keeps the order of the logits, and their differences can be read back from it.
-        self._probabilities = False
-        if last.operation in ("softmax", "log_softmax") and _spans_everything(last):
-            self._probabilities, last = last.operation == "softmax", last.inputs[0]
-        if isinstance(last, LinearMap) and isinstance(last.operator, Dense) and len(last.weight) == outputs:
-            self._rows, last = last.weight, last.inputs[0]
-        else:
-            self._rows = torch.eye(outputs, dtype=torch.float64, device=last.device)
-        if outputs == 1:
-            self._rows = pad(self._rows, (0, 0, 1, 0))
-        self._features, self._p = Network(last), p
-        self._bounds: dict[int, Tensor] = {}
+        if outputs == 1 and any(s.operation == "sigmoid" for s in (last, *last.inputs) if s.shape.numel() == 1):
+            raise ValueError(FINAL_SIGMOID)
+        self.sources, self.from_probabilities, logits = network.sources, False, trace.output
+        if last.operation in ("softmax", "log_softmax") and _spans_everything(last) and last.node:
+            self.from_probabilities = last.operation == "softmax"
+            last, logits = last.inputs[0], last.node.all_input_nodes[0]
 
-    def logits(self, outputs: Tensor) -> Tensor:
-        """The model's outputs as float64 logits, up to a constant for each sample."""
-        if self._probabilities:  # raising a probability that underflowed only shrinks the margin
-            return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).double().log()
-        return pad(outputs.double(), (len(self._rows) - outputs.shape[1], 0))
+        rows, features = _head(last)
+        start = network.steps[0]
+        if features is not start and Network(last).is_affine and outputs * start.shape.numel() <= _MAX_ENTRIES:
+            with vectorizing():
+                jacobian = torch.func.jacrev(trace.function(torch.float64, further, logits), chunk_size=32)
+                rows, features = jacobian(start.full(0)).reshape(outputs, -1), start
+        rows = pad(rows, (0, 0, 1, 0)) if outputs == 1 else rows
+        self._options = _options(rows - rows.mean(0), Network(features), p)
+        self._known = rows.new_full((len(rows),) * 2, math.nan) if len(rows) ** 2 <= _MAX_ENTRIES else None
 
-    def bounds(self, i: int) -> Tensor:
-        """For each class j, a bound on the Lipschitz constant of z_i - z_j."""
-        if i not in self._bounds:
-            self._bounds[i] = self._reach(self._rows[i] - self._rows) * ROUNDING
-        return self._bounds[i]
+    def bounds(self, labels: Tensor) -> Tensor:
+        """For each label i and each class j, a bound on the Lipschitz constant of z_i - z_j."""
+        if self._known is None:
+            return self._tightest(labels)
+        if len(new := labels[self._known[labels, 0].isnan()].unique()):
+            self._known[new] = self._tightest(new)
+        return self._known[labels]
 
-    def _reach(self, directions: Tensor) -> Tensor:
-        in_l2, sizes = self._features.ellipsoid.reach(directions), directions.abs()
-        if self._p == 2:
-            return in_l2
-        # The l2 ball holds the l1 ball, and the l-inf ball once widened. In a deep network that is often tighter.
-        if self._p == 1:
-            groups = sizes.split(1 if len(sizes) <= _MAX_SEPARATE_CLASSES else len(sizes))
-            return torch.cat([self._l1_reach(group) for group in groups]).fmin(in_l2)
-        inputs = self._features.steps[0].shape.numel()
-        return (sizes @ self._features.box.flatten()).fmin(inputs**0.5 * in_l2)
+    def _tightest(self, labels: Tensor) -> Tensor:
+        options = torch.stack([option(labels) for option in self._options])
+        return options.nan_to_num(math.inf, math.inf).amin(0) * ROUNDING
 
-    def _l1_reach(self, sizes: Tensor) -> Tensor:
-        """One backward pass bounds the rows' envelope, and each row is at most a fraction of that."""
-        envelope = sizes.amax(0)
-        bound = self._features.weighted_l1(envelope.reshape(self._features.output.shape))
-        return bound * (sizes / envelope).nan_to_num().amax(1)
+
+def _head(last: Step) -> tuple[Tensor, Step]:
+    """A matrix and the step that it acts on, which together give the logits."""
+    outputs = last.shape.numel()
+    if isinstance(last, LinearMap) and isinstance(last.operator, Dense) and len(last.weight) == outputs:
+        return last.weight, last.inputs[0]
+    return torch.eye(outputs, dtype=torch.float64, device=last.device), last
+
+
+def _options(rows: Tensor, features: Network, p: float) -> list[Distances]:
+    """The ways to bound how far a difference of rows reaches along a change of the features."""
+    if isinstance(features.output, Input):
+        return [_between(rows, DUAL[p])]
+    images = features.ellipsoid.image(rows)
+    if p == 2:
+        return [_between(images, 2)]
+    # The l2 ball holds the l1 ball, and the l-inf ball once widened. In a deep network that is often tighter.
+    if p == 1:
+        return [_between(images, 2), _in_l1(rows, features)]
+    return [_between(images * features.steps[0].shape.numel() ** 0.5, 2), _between(rows * features.box.flatten(), 1)]
+
+
+def _in_l1(rows: Tensor, features: Network) -> Distances:
+    def reach(sizes: Tensor) -> float:
+        return features.weighted_l1(sizes.reshape(features.output.shape))
+
+    if len(rows) <= _MAX_SEPARATE_CLASSES:
+        return lambda labels: rows.new_tensor([list(map(reach, (row - rows).abs())) for row in rows[labels]])
+    spread = rows.amax(0) - rows.amin(0)  # each difference of rows is at most a fraction of this
+    return _between((rows / spread).nan_to_num(0, 0, 0) * reach(spread), math.inf)
+
+
+def _between(points: Tensor, q: float) -> Distances:
+    """The distances between points in the q-norm."""
+    if q != 2:
+        return lambda labels: torch.cdist(points[labels], points, q)
+    # One matrix product gives all distances. The allowance covers its rounding, which matters for nearby points.
+    unit = points.abs().max().clamp(min=torch.finfo(points.dtype).tiny)
+    scaled = points / unit
+    squares = scaled.square().sum(1) * (1 + 2 * (points.shape[1] + 2) * torch.finfo(points.dtype).eps)
+    return lambda labels: unit * (squares[labels, None] + squares - 2 * scaled[labels] @ scaled.T).sqrt()
 
 
 def _spans_everything(step: Step) -> bool:

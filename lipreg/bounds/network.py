@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from graphlib import TopologicalSorter
 from typing import TypeVar
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from lipreg.bounds.ellipsoid import Ellipsoid
-from lipreg.bounds.rules import Operation, translate
-from lipreg.bounds.steps import Input, LinearMap, Rearrangement, Scale, Step, Unsupported, peak
+from lipreg.bounds.rules import Formulas, Operation, translate
+from lipreg.bounds.steps import Input, LinearMap, Mixture, Rearrangement, Scale, Step, Unsupported, peak
 from lipreg.bounds.trace import Trace
 
 T = TypeVar("T")
@@ -26,17 +26,24 @@ class Network:
     Attributes:
         output: The last step.
         steps: All steps in order. The first is the network's input.
+        sources: The nodes of the weights, buffers and further inputs whose values have shaped the steps.
     """
 
-    def __init__(self, output: Step) -> None:
-        self.output = output
+    def __init__(self, output: Step, sources: Iterable[fx.Node] = ()) -> None:
+        self.output, self.sources = output, set(sources)
         self.steps = _ancestors(output)
 
     @classmethod
-    def from_trace(cls, trace: Trace) -> "Network":
+    def from_trace(cls, trace: Trace, further: Sequence[Tensor] | None = None) -> "Network":
         """Apply each operation's rule, then join the steps that have a tighter bound together than apart."""
-        steps, _ = translated(trace)
-        return cls(_fold_scales(merge_rearrangements(steps[trace.output])))
+        steps, operations = translated(trace, further)
+        sources = (source for op in operations for source in op.sources(with_weight=True))
+        return cls(_fold_scales(merge_rearrangements(steps[trace.output])), sources)
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether the Jacobian is the same everywhere."""
+        return all(isinstance(step, Input | LinearMap | Mixture | Scale) for step in self.steps)
 
     @property
     def unsupported(self) -> list[str]:
@@ -82,14 +89,16 @@ class Network:
         return values[self.output]
 
 
-def translated(trace: Trace) -> tuple[dict[fx.Node, Step], list[Operation]]:
+def translated(trace: Trace, further: Sequence[Tensor] | None = None) -> tuple[dict[fx.Node, Step], list[Operation]]:
     """The step for each node that depends on the input, and the operations as their rules left them."""
     steps: dict[fx.Node, Step] = {trace.input: Input(trace.input.meta["val"].shape, trace.device)}
-    constants, operations = trace.constants(torch.float64), []
+    constants, operations = trace.constants(torch.float64, further), []
     shared: dict[object, Step] = {}
+    formulas = Formulas(steps)
     for node in trace.operations:
-        operations.append(Operation(node, trace, steps, constants, shared))
-        steps[node] = translate(operations[-1])
+        operations.append(op := Operation(node, trace, steps, constants, shared))
+        step = translate(op)
+        steps[node] = formulas.activation(op, step) or step
     if trace.output not in steps:
         raise ValueError("The model's output does not depend on its input.")
     return steps, operations

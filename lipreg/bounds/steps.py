@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
-from torch import Tensor
-from torch.autograd.functional import jvp, vjp
+from torch import Tensor, fx
+from torch.autograd.functional import vjp
 
 from lipreg.bounds.ellipsoid import Ellipsoid
 from lipreg.norms import Convolution, Dense
@@ -24,6 +24,7 @@ class Step:
         self.inputs = list(inputs)
         self.shape: torch.Size = like.shape
         self.device: torch.device = like.device
+        self.node: fx.Node | None = None
         self.name = self.operation = ""
 
     def forward(self, *changes: Tensor) -> Tensor:
@@ -108,9 +109,12 @@ class Scale(Step):
 
     def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
         (change,), norm = changes, peak(self.gain.abs())
-        if change.axes is None or not norm or (gain := self.gain_along(-1)) is None:
-            return Ellipsoid(change.radius * norm)
-        return Ellipsoid(change.radius * norm, change.axes * (gain / norm)[:, None])
+        if (self.gain.abs() == norm).all() and change.axes is None:
+            return Ellipsoid(change.radius * norm, gains=change.gains)
+        if change.axes is not None and norm and (gain := self.gain_along(-1)) is not None:
+            return Ellipsoid(change.radius * norm, change.axes * (gain / norm)[:, None])
+        gains = self.gain.abs() / norm * (1 if change.gains is None else change.gains)
+        return Ellipsoid(change.radius * norm, gains=gains if norm else None)
 
 
 class Groupwise(Step):
@@ -160,7 +164,7 @@ class MaxPool(Step):
 class Mixture(Step):
     """An affine map, given as a function with the same coefficients but all of one sign: |dy| <= |A| |dx|.
 
-    Autograd extracts the function's linear part, so constants such as a padding value drop out.
+    An entry of its result is either linear in the inputs or a constant, such as a padding value, which drops out.
     """
 
     def __init__(self, inputs: Sequence[Step], like: Tensor | Step, function: Callable[..., Tensor]) -> None:
@@ -168,7 +172,7 @@ class Mixture(Step):
         self.function = function
 
     def forward(self, *changes: Tensor) -> Tensor:
-        return jvp(self.function, self._origin(), changes)[1].abs()
+        return self._linear_part(*changes).abs()
 
     def backward(self, weights: Tensor) -> tuple[Tensor, ...]:
         return tuple(pulled.abs() for pulled in vjp(self.function, self._origin(), weights)[1])
@@ -182,12 +186,45 @@ class Mixture(Step):
         pulled = self.backward(self.forward(*(x.full(radius) for x, radius in zip(self.inputs, radii, strict=True))))
         return Ellipsoid(unit * math.sqrt(sum(radius * peak(v) for radius, v in zip(radii, pulled, strict=True))))
 
+    def has_true_adjoint(self) -> bool:
+        """Whether torch's backward, on which `backward` rests, has <A^T u, v> = <u, A v> for random u and v."""
+        generator = torch.Generator().manual_seed(0)
+        u, *vs = (torch.randn(x.shape, generator=generator).to(x.device).double() for x in (self, *self.inputs))
+        terms, pulled = u * self._linear_part(*vs), vjp(self.function, self._origin(), u)[1]
+        error = terms.sum() - sum((a * v).sum() for a, v in zip(pulled, vs, strict=True))
+        return bool(error.abs() <= 1e-9 * terms.norm())
+
+    def _linear_part(self, *tensors: Tensor) -> Tensor:
+        return self.function(*tensors).where(self.function(*self._origin()) == 0, 0)
+
     def _origin(self) -> tuple[Tensor, ...]:
         return tuple(source.full(0) for source in self.inputs)
 
 
 class Rearrangement(Mixture):
     """Moves, copies or drops entries. A run of these is merged, so that splitting and joining again costs nothing."""
+
+    def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
+        if len(changes) == 1 and changes[0].gains is not None and self.norm(1) == 1:  # no entry is copied
+            return Ellipsoid(changes[0].radius, gains=self.forward(changes[0].gains))
+        return super().stretch(*changes)
+
+
+class AnyOf(Step):
+    """One of several steps that have the same single input. It is not known which."""
+
+    def __init__(self, options: Sequence[Step]) -> None:
+        super().__init__(options[0].inputs, options[0])
+        self.options = options
+
+    def forward(self, *changes: Tensor) -> Tensor:
+        return torch.stack([option.forward(*changes) for option in self.options]).amax(0)
+
+    def backward(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (torch.stack([option.backward(weights)[0] for option in self.options]).amax(0),)
+
+    def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
+        return Ellipsoid(max(option.stretch(*changes).radius for option in self.options))
 
 
 class Padding(Rearrangement):

@@ -1,8 +1,8 @@
 """A model as a graph of ATen operations that mutate nothing."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import OutputKind
 
-from lipreg.bounds.inspection import copy_to
+from lipreg.bounds.inspection import DataAsCopy, copy_to, exporting
+from lipreg.bounds.resampling import NEAREST, SEPARABLE, blends, copies
 from lipreg.feeding import Call, output_of
 from lipreg.internals.torch import tree_leaves, tree_map_only
 from lipreg.norms import widened
@@ -39,19 +40,12 @@ def module_name(node: fx.Node) -> str:
     return ".".join(part for part in paths[-1].split(".")[1:] if part != "_orig_mod")
 
 
-def execute(node: fx.Node, values: Mapping[fx.Node, Any], dtype: torch.dtype, device: torch.device) -> Any:
-    """Run one node on the given values of its arguments, with these for any precision and device that it asks for."""
-
-    def resolve(argument: Any) -> Any:
-        if isinstance(argument, fx.Node):
-            return values[argument]
-        if isinstance(argument, torch.device):
-            return device
-        return dtype if isinstance(argument, torch.dtype) and argument.is_floating_point else argument
-
-    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)  # type: ignore[misc]
-    function: Any = _STAND_INS.get(str(node.target), node.target)
-    return function(*args, **kwargs)
+@contextmanager
+def vectorizing() -> Iterator[None]:
+    """Silence `torch.vmap`'s advice on operations that it runs in a loop."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield
 
 
 def as_one_vector(result: Any) -> Tensor:
@@ -79,6 +73,7 @@ class Trace:
         output: The node of its result.
         operations: In order, the nodes that lead to the result and are random or depend on the input.
         sources: For each other node, the weights, buffers and further inputs from which its value is computed.
+        resamplings: For the nodes that are one, the maps that they may apply. The traced one comes first.
         device: Where the trace runs: on the model's device, if that has float64.
     """
 
@@ -110,6 +105,10 @@ class Trace:
                 self.operations.append(node)
             else:
                 self.sources[node] = set().union(*(self.sources[source] for source in node.all_input_nodes))
+        readers = dict.fromkeys(NEAREST, copies) | dict.fromkeys(SEPARABLE, blends)
+        self.resamplings: dict[fx.Node, list[Any]] = {
+            node: reader(node, self.device) for node in self.operations if (reader := readers.get(operation_name(node)))
+        }
 
     @property
     def uses_half_precision(self) -> bool:
@@ -155,13 +154,29 @@ class Trace:
             for node in self.operations:
                 if output in values:
                     break
-                values[node] = execute(node, values, dtype, self.device)
+                values[node] = self.execute(node, values, dtype)
                 for source in node.all_input_nodes:
                     if last_reader[source] is node:
                         del values[source]
             return values[output]
 
         return run
+
+    def execute(self, node: fx.Node, values: Mapping[fx.Node, Any], dtype: torch.dtype) -> Any:
+        """Run one node on the given values of its arguments, with `dtype` for any precision that it asks for."""
+
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, fx.Node):
+                return values[argument]
+            if isinstance(argument, torch.device):
+                return self.device
+            return dtype if isinstance(argument, torch.dtype) and argument.is_floating_point else argument
+
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)  # type: ignore[misc]
+        if maps := self.resamplings.get(node):
+            return maps[0](args[0])
+        function: Any = _STAND_INS.get(str(node.target), node.target)
+        return function(*args, **kwargs)
 
 
 class _OnTensors(nn.Module):
@@ -174,7 +189,8 @@ class _OnTensors(nn.Module):
     def forward(self, x: Tensor, *further: Tensor) -> Tensor:
         supply = iter(further)
         args, kwargs = tree_map_only(Tensor, lambda _: next(supply), _without_input(self.call))
-        return self.read(Call(args, kwargs, self.call.path).with_input(x).run(self.model))
+        with DataAsCopy():
+            return self.read(Call(args, kwargs, self.call.path).with_input(x).run(self.model))
 
 
 def _without_input(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -190,10 +206,7 @@ def _export(wrapper: _OnTensors, tensors: tuple[Tensor, ...]) -> torch.export.Ex
         if not weight.isfinite().all():
             raise ValueError(f"{name} holds NaN or infinity, so the model has no Lipschitz constant.")
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),  # advice on deploying the export, which is thrown away
-            torch.inference_mode() if any(weight.is_inference() for weight in model.parameters()) else nullcontext(),
-        ):
+        with exporting(model):
             program = torch.export.export(wrapper, tensors, strict=False)
             # This keeps every other operation whole, but rewrites those that work in place, also on views.
             return program.run_decompositions({torch.ops.aten.type_as.default: lambda x, other: x.to(other.dtype)})

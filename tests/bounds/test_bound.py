@@ -73,6 +73,24 @@ def test_hooks_that_change_the_result_count():
     assert lipschitz_bound(layer, torch.randn(1, 3), 2).upper == pytest.approx(10 * spectral(layer.weight))
 
 
+def assign_data(layer, args):
+    layer.weight.data = layer.gain * torch.eye(3)
+
+
+def copy_in_place(layer, args):
+    layer.weight.detach().copy_(layer.gain * torch.eye(3))
+
+
+@pytest.mark.parametrize("hook", [assign_data, copy_in_place])
+def test_a_weight_that_a_hook_recomputes_is_not_read_while_stale(hook):
+    layer = nn.Linear(3, 3)
+    layer.gain, stale = nn.Parameter(torch.tensor(5.0)), layer.weight.detach().clone()
+    layer.register_forward_pre_hook(hook)
+    result = lipschitz_bound(layer, torch.randn(1, 3), 2)
+    assert (result.lower, result.upper) == pytest.approx((5, 5))
+    assert torch.equal(layer.weight, stale)
+
+
 @pytest.mark.parametrize("context", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
 def test_the_callers_mode_does_not_matter(context):
     model, x = with_random_statistics(nn.Sequential(mlp(4, 6, 3), nn.BatchNorm1d(3))), torch.randn(2, 4)

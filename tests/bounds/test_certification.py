@@ -1,8 +1,22 @@
+import copy
 import math
 
 import pytest
 import torch
-from bounds.references import DUAL, ORDERS, Lambda, digits, flips, mlp, trained, uppers
+from bounds.references import (
+    DUAL,
+    ORDERS,
+    Lambda,
+    digits,
+    flips,
+    jacobian,
+    mlp,
+    trained,
+    uppers,
+    with_random_statistics,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -30,6 +44,45 @@ def test_linear_classifier_gets_its_distance_to_the_boundary(p):
     certificate = certify(model, DataLoader(TensorDataset(x, y), batch_size=7), p)
     assert certificate.radii.tolist() == pytest.approx(expected)
     assert certificate.accuracy(0) == (model(x).argmax(1) == y).sum().item() / 30
+
+
+# Each is affine, and keeps the shape (2, 3, 3).
+AFFINE = [
+    lambda: Lambda(lambda x: (x - 0.5) / torch.logspace(-1, 2, 18).view(2, 3, 3)),
+    lambda: with_random_statistics(nn.BatchNorm2d(2)),
+    lambda: nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"),
+    lambda: nn.Sequential(nn.AvgPool2d(2, 1), nn.Upsample(size=3, mode="bicubic")),
+    lambda: Lambda(lambda x, f: x - f(x), nn.Linear(3, 3)),
+]
+
+
+@settings(max_examples=8)
+@given(st.lists(st.sampled_from(AFFINE), min_size=1, max_size=3), st.sampled_from([3, 40]), st.sampled_from(ORDERS))
+def test_any_linear_classifier_gets_its_distance_to_the_boundary(plan, classes, p):
+    model = nn.Sequential(*(make() for make in plan), mlp(18, classes)).double()
+    x = torch.randn(10, 2, 3, 3, dtype=torch.float64)
+    logits, rows = model(x).detach(), jacobian(model, x[:1])
+    y = logits.argmax(1)
+    exact = (logits.amax(1, keepdim=True) - logits) / (rows[y][:, None] - rows).norm(DUAL[p], dim=2)
+    torch.testing.assert_close(certify(model, [(x, y)], p).radii, exact.nan_to_num(math.inf).amin(1))
+
+
+def test_standardizing_costs_nothing_over_a_first_layer_that_has_it_built_in():
+    std, plain = 10 ** torch.randn(2, 1, 3), mlp(12, 8, 3)
+    built_in = copy.deepcopy(plain)
+    built_in[1].weight.data /= std.expand(2, 2, 3).flatten()
+    x = torch.zeros(1, 2, 2, 3)
+    assert uppers(Lambda(lambda x, f: f(x / std), plain), x) == pytest.approx(uppers(built_in, x))
+
+
+@pytest.mark.parametrize("p", ORDERS)
+def test_radii_are_the_same_when_the_classes_are_too_many_for_a_table(p, monkeypatch):
+    model = mlp(6, 5, 40)
+    loader = [with_predictions(model, 30, 6) for _ in range(2)]
+    expected = certify(model, loader, p).radii
+    monkeypatch.setattr("lipreg.bounds.margins._MAX_ENTRIES", 0)
+    monkeypatch.setattr("lipreg.bounds.certification._CHUNK", 100)
+    torch.testing.assert_close(certify(model, loader, p).radii, expected)
 
 
 def small_cnn():
@@ -111,7 +164,7 @@ def test_ties_are_not_certified():
     [
         (nn.LayerNorm(3), [0, 1], "no bound for: layer_norm"),
         (Lambda(lambda x: x + x.sum(0)), [0, 1], "rest of its batch"),
-        (Lambda(lambda x: (x, x)), [0, 1], r"one \(batch, classes\) tensor"),
+        (Lambda(lambda x: torch.stack([x, x], 1)), [0, 1], r"one \(batch, classes\) tensor"),
         (nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()), [0, 1], "without its final sigmoid"),
         (nn.Linear(3, 3).bfloat16(), [0, 1], r"model.float\(\)"),
         (Lambda(lambda x: x.half().float()), [0, 1], "Half precision"),

@@ -45,6 +45,7 @@ UNARY = [
     lambda: nn.Sequential(nn.MaxPool2d(3, 2, ceil_mode=True), nn.Upsample(size=4, mode="bilinear")),
     lambda: Lambda(lambda x: x.transpose(1, 3)),
     lambda: Lambda(lambda x: -1.5 * x),
+    lambda: Lambda(lambda x: x * torch.linspace(-2, 1, 64).view(4, 4, 4)),
     lambda: Lambda(lambda x: F.pad(x[..., 2:], (1, 1, 0, 0), mode="replicate")),
 ]
 BINARY = [
@@ -93,7 +94,7 @@ def test_ellipsoid_holds_the_image_under_every_pattern_of_slopes(low, width, see
         )
     slopes = torch.cartesian_prod(*[torch.tensor([low, high], dtype=torch.float64)] * 6)[:, :, None]
     jacobians = last @ (slopes[:, 3:] * second) @ (slopes[:, :3] * first)
-    assert (jacobians.norm(dim=2) <= ellipsoid.reach(last) * (1 + 1e-9) + 1e-12).all()
+    assert (jacobians.norm(dim=2) <= ellipsoid.image(last).norm(dim=1) * (1 + 1e-9) + 1e-12).all()
 
 
 def test_relu_chain_follows_the_published_recursion():

@@ -229,7 +229,7 @@ def test_known_l2_norms_that_simpler_formulas_miss(layer, size, norm):
         (nn.Softplus(threshold=1), "softplus"),
         (nn.CELU(-1), "celu"),
         (lambda x: F.scaled_dot_product_attention(x, x, x), "scaled_dot_product_attention"),
-        (lambda x: x * x.sigmoid(), "mul"),
+        (lambda x: x * x.flip(1).sigmoid(), "mul"),
         (lambda x: x @ x.mT, "matmul"),
         (lambda x: torch.einsum("bchw,bchw->b", x, x), "einsum"),
         (lambda x: torch.ones(6) / x, "div"),

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import linear
 
 from lipreg.bounds.rules.operation import NoBound, Operation, arguments_in, rule
-from lipreg.bounds.steps import LinearMap, Mixture, Padding, Scale, Step
+from lipreg.bounds.steps import LinearMap, Padding, Scale, Step
 from lipreg.norms import Convolution, Dense, batch_norm_gain, zero_padding
 
 
@@ -24,7 +24,7 @@ def dense_with_bias_first(op: Operation) -> Step:
 @rule("matmul", "mm")
 def matrix_product(op: Operation) -> Step:
     right = "other" if "other" in op else "mat2"
-    if op.varies(right) or len(op.shape(right)) != 2:
+    if op.varies(right) or op.argument(right).meta["val"].ndim != 2:
         return product_with_constants(op)
     return _dense(op, op.step(), right, transposed=True)
 
@@ -33,11 +33,11 @@ def matrix_product(op: Operation) -> Step:
 def product_with_constants(op: Operation) -> Step:
     if sum(operand in op.varying for operand in arguments_in(op.node.args)) > 1:
         raise NoBound
-    return Mixture(op.steps(), op.result, op.function(torch.abs))
+    return op.linear(constant=lambda node: op.constant(node).abs())
 
 
 def _dense(op: Operation, x: Step, weight: str, transposed: bool = False) -> Step:
-    if len(op.shape(weight)) != 2:
+    if op.argument(weight).meta["val"].ndim != 2:
         raise NoBound
     return LinearMap(x, op.result, Dense(), op.weight(weight, transposed), linear, axis=-1)
 

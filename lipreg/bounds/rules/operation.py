@@ -1,13 +1,13 @@
 """One operation of a traced graph, as a rule sees it, and the table of rules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from lipreg.bounds.steps import Rearrangement, Step, Unsupported
-from lipreg.bounds.trace import Trace, execute, module_name, operation_name
+from lipreg.bounds.steps import Mixture, Rearrangement, Step, Unsupported
+from lipreg.bounds.trace import Trace, module_name, operation_name
 from lipreg.norms import per_axis
 
 
@@ -23,6 +23,7 @@ class Operation:
     unsupported. So a rule need not check for such cases.
 
     Attributes:
+        is_builtin: Whether it is one of torch's own, and gives real numbers in a fixed shape.
         result: A tensor with the shape and device of the (first) result.
         varying: The step behind each argument that depends on the input.
         untaken: The names of the varying arguments that the rule has not accounted for.
@@ -39,8 +40,9 @@ class Operation:
         constants: Mapping[fx.Node, Any],
         shared: dict[Any, Step],
     ) -> None:
-        self.node, self._trace, self._constants, self.shared = node, trace, constants, shared
+        self.node, self.trace, self._constants, self.shared = node, trace, constants, shared
         self.name = operation_name(node)
+        self.is_builtin = getattr(node.target, "namespace", "aten") == "aten" and _is_real(node)
         self.varying = {source: steps[source] for source in node.all_input_nodes if source in steps}
         self.result = torch.empty((), device=trace.device).expand(_first_result(node).shape if _is_real(node) else 0)
         schema = getattr(node.target, "_schema", None)
@@ -82,14 +84,18 @@ class Operation:
         weight = _finite(self._constants[self._arguments[name]])
         return weight.T if transposed else weight
 
-    def shape(self, name: str) -> torch.Size:
-        """The shape of a tensor argument."""
-        return self._arguments[name].meta["val"].shape
+    def argument(self, name: str) -> fx.Node:
+        """The node of a tensor argument."""
+        return self._arguments[name]
+
+    def depend_on(self, others: Iterable["Operation"]) -> None:
+        """Note that the step also rests on the constants that these operations have used."""
+        self._read = self._read.union(*(other._read for other in others))
 
     def sources(self, with_weight: bool) -> set[fx.Node]:
         """The weights, buffers and further inputs whose values the rule has used. A bias is not among them."""
         nodes = self._read | ({self.applied} if with_weight and self.applied else set())
-        return {source for node in nodes for source in self._trace.sources[node]}
+        return {source for node in nodes for source in self.trace.sources[node]}
 
     def per_axis(self, name: str, axes: int) -> tuple[int, ...]:
         """A setting such as a stride, which may be given once for all axes."""
@@ -120,14 +126,27 @@ class Operation:
         self.untaken.clear()
         return list(self.varying.values())
 
-    def function(self, transform: Callable[[Tensor], Tensor] | None = None) -> Callable[..., Any]:
-        """The operation as a function of `steps()`, with `transform` applied to its constant tensors."""
-        constants = {node: self.constant(node) for node in self.node.all_input_nodes if node not in self.varying}
-        if transform:
-            constants = {node: transform(value) for node, value in constants.items()}
-        return lambda *values: execute(
-            self.node, constants | dict(zip(self.varying, values, strict=True)), torch.float64, self._trace.device
+    def function(self, constant: Callable[[fx.Node], Any] | None = None) -> Callable[..., Any]:
+        """The operation as a function of `steps()`, with the values that `constant` gives for its other tensors."""
+        value_of = constant or self.constant
+        fixed = {node: value_of(node) for node in self.node.all_input_nodes if node not in self.varying}
+        return lambda *values: self.trace.execute(
+            self.node, fixed | dict(zip(self.varying, values, strict=True)), torch.float64
         )
+
+    def linear(self, kind: type[Mixture] = Mixture, constant: Callable[[fx.Node], Any] | None = None) -> Mixture:
+        """The step for an operation that is affine in `steps()`, with coefficients of one sign.
+
+        By default a floating-point constant counts as an offset, and is left out.
+        """
+
+        def without_offsets(node: fx.Node) -> Any:
+            return torch.zeros_like(self._constants[node]) if _is_real(node) else self.constant(node)
+
+        step = kind(self.steps(), self.result, self.function(constant or without_offsets))
+        if not step.has_true_adjoint():
+            raise NoBound
+        return step
 
 
 Rule = Callable[[Operation], Step]
@@ -147,8 +166,7 @@ def rule(*operations: str) -> Callable[[Rule], Rule]:
 def translate(op: Operation) -> Step:
     """The step for an operation: by its rule, or else `Unsupported`."""
     try:
-        is_builtin = getattr(op.node.target, "namespace", "aten") == "aten"
-        if not (is_builtin and op.name in RULES and _is_real(op.node)):
+        if not (op.is_builtin and op.name in RULES):
             raise NoBound
         step = RULES[op.name](op)
         if op.untaken:
@@ -159,7 +177,7 @@ def translate(op: Operation) -> Step:
     unnamed = [step]
     while unnamed:
         if not (new := unnamed.pop()).operation:
-            new.name, new.operation = module_name(op.node), _label(op.node)
+            new.node, new.name, new.operation = op.node, module_name(op.node), _label(op.node)
             unnamed.extend(new.inputs)
     return step
 
@@ -181,6 +199,8 @@ def _label(node: Any) -> str:
     name = operation_name(node)
     if name == "getitem":
         return _label(node.args[0])
+    if isinstance(result := _first_result(node), Tensor) and result.is_complex():
+        return f"complex {name}"
     return "batch_norm" if "batch_norm" in name else name.lstrip("_").removeprefix("native_")
 
 

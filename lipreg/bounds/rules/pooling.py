@@ -1,7 +1,9 @@
 """Maxima, sorting and softmax."""
 
 import math
+from collections.abc import Hashable
 from functools import partial
+from hashlib import sha256
 
 import torch
 from torch import Tensor
@@ -56,15 +58,28 @@ def extremum(op: Operation) -> Step:
             return Activation(operands[0], 0, 1)
         both = op.result.expand(2, *op.result.shape)
         x, axes = Rearrangement(operands, both, lambda *pair: torch.stack(pair)), [0]
-        key: object = frozenset(operands)
+        key: object = frozenset(map(_entries, operands))
     else:
         x, dims = op.step(), op.get("dim", [])
         axes = [dims] if isinstance(dims, int) else list(dims or range(len(x.shape)))
-        key = (x, *axes)
+        key = (_entries(x), *sorted(axis % max(1, len(x.shape)) for axis in axes))
     ordered = Groupwise(x, axes) if op.name == "logsumexp" else op.shared.setdefault(key, Groupwise(x, axes))
     end, shape = -1 if "max" in op.name else 0, op.result.shape
     index = tuple(end if axis in axes or axis - len(x.shape) in axes else slice(None) for axis in range(len(x.shape)))
     return Rearrangement([ordered], op.result, lambda dx: dx[index].reshape(shape))
+
+
+def _entries(step: Step) -> Hashable:
+    """A key that is equal for two steps that hold the same entries of one tensor, however they were cut out of it."""
+    run = [step]
+    while isinstance(run[0], Rearrangement) and len(run[0].inputs) == 1:
+        run.insert(0, run[0].inputs[0])
+    numbers = run[0].full(1).flatten().cumsum(0).view(run[0].shape)
+    for each in run[1:]:
+        numbers = each.forward(numbers)
+    if not numbers.all():  # some entries are constants
+        return step
+    return run[0], numbers.shape, sha256(numbers.cpu().numpy().tobytes()).digest()
 
 
 @rule("softmax", "_softmax")
