@@ -14,7 +14,7 @@ from torch.export.graph_signature import OutputKind
 from lipreg.bounds.inspection import DataAsCopy, copy_to, exporting
 from lipreg.bounds.resampling import NEAREST, SEPARABLE, blends, copies
 from lipreg.feeding import Call, output_of
-from lipreg.internals.torch import tree_leaves, tree_map_only
+from lipreg.internals.torch import tree_leaves
 from lipreg.norms import widened
 
 # These read the shape of their input, and none of its values.
@@ -58,7 +58,9 @@ def as_one_vector(result: Any) -> Tensor:
 
 def further_inputs(call: Call) -> list[Tensor]:
     """The tensors of a call that are held fixed."""
-    return [leaf for leaf in tree_leaves(_without_input(call)) if isinstance(leaf, Tensor)]
+    found: list[Tensor] = []
+    _map_further(call, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found
 
 
 class Trace:
@@ -188,14 +190,12 @@ class _OnTensors(nn.Module):
 
     def forward(self, x: Tensor, *further: Tensor) -> Tensor:
         supply = iter(further)
-        args, kwargs = tree_map_only(Tensor, lambda _: next(supply), _without_input(self.call))
         with DataAsCopy():
-            return self.read(Call(args, kwargs, self.call.path).with_input(x).run(self.model))
+            return self.read(_map_further(self.call, lambda _: next(supply)).with_input(x).run(self.model))
 
 
-def _without_input(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    rest = call.with_input(None)  # type: ignore[arg-type]
-    return rest.args, dict(rest.kwargs)
+def _map_further(call: Call, function: Callable[[Tensor], Tensor]) -> Call:
+    return call.with_input(None).map(function)  # type: ignore[arg-type]
 
 
 def _export(wrapper: _OnTensors, tensors: tuple[Tensor, ...]) -> torch.export.ExportedProgram:

@@ -1,8 +1,8 @@
 """A bound on a model that follows from limits on its layers' norms, whatever the weights within those limits."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from math import inf, isnan
+from math import exp, inf, isnan, log
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,11 @@ from lipreg.bounds.steps import LinearMap, Step
 from lipreg.bounds.trace import Trace, module_name, operation_name
 from lipreg.checks import number
 from lipreg.feeding import Call
-from lipreg.layers import Layer, find_layers, named_modules
+from lipreg.layers import Layer, all_layers, named_modules
 from lipreg.norms import Dense, Gain, Order, as_order
 
 _VIEWS = {"alias", "clone", "detach", "t", "transpose", "permute"}
+_LOG_RANGE = 60  # a common norm is sought from exp(-60) to exp(60)
 
 
 class _Use(NamedTuple):
@@ -35,15 +36,15 @@ class WorstCase:
 
     Args:
         model: Any module that `torch.export` can trace.
-        example_input: A batch, a mapping of keyword arguments, or a tuple of arguments of which the first varies. The
-            bounds hold for its shape. One sample is enough.
+        example_input: A batch, a mapping of keyword arguments, a tuple of arguments of which the first varies, or a
+            `feeding.Call`. The bounds hold for its shapes, and any values of its tensors. One sample is enough.
         p: 1, 2 or "inf".
 
     Attributes:
         weights: The parameters that act on the varying input as a dense layer, a convolution or BatchNorm's gain.
 
     Raises:
-        ValueError: If the model cannot be traced, or has operations with no bound.
+        ValueError: If the model cannot be traced or has no bound, or if a further input sets its slopes.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(2, 8), nn.Sigmoid(), nn.Linear(8, 1))
@@ -54,9 +55,10 @@ class WorstCase:
 
     def __init__(self, model: nn.Module, example_input: Any, p: Order) -> None:
         x, *args = example_input if isinstance(example_input, tuple) else [example_input]
+        call = x if isinstance(x, Call) else Call.around(model, x, args)
         self._model, self._p = model, as_order(p)
         with inspecting(model):
-            self._trace = Trace(model, prepared(model, Call.around(model, x, args)))
+            self._trace = Trace(model, prepared(model, call))
             self._graph = _Graph(model, self._trace, self._p)
         self.weights: list[nn.Parameter] = list(dict.fromkeys(use.weight for use in self._graph.uses.values()))
 
@@ -74,6 +76,29 @@ class WorstCase:
                 self._graph = _Graph(self._model, self._trace, self._p)
             return self._graph.bound(norms)
 
+    def common_bound(self, weights: Iterable[nn.Parameter], constant: float) -> float:
+        """The largest norm that, given to all of these weights, keeps `bound` at most `constant`.
+
+        Raises:
+            ValueError: If there is none.
+        """
+        from scipy.optimize import brentq
+
+        weights, constant = list(weights), number("constant", constant)
+
+        def excess(log_norm: float) -> float:
+            return log(min(max(self.bound(dict.fromkeys(weights, exp(log_norm))) / constant, 1e-300), 1e300))
+
+        if excess(-_LOG_RANGE) >= 0:
+            raise ValueError(
+                f"{type(self._model).__name__} cannot be made {constant:g}-Lipschitz: its bound is still "
+                f"{self.bound(dict.fromkeys(weights, 0)):.4g} with its trainable layers at zero, as that of x + f(x) "
+                'is 1. Ask for more, or bound the branches alone, such as with network="*.branch".'
+            )
+        if excess(_LOG_RANGE) <= 0:
+            return exp(_LOG_RANGE)
+        return exp(brentq(excess, -_LOG_RANGE, _LOG_RANGE, xtol=1e-10) - 2e-10)
+
 
 class _Graph:
     """The steps of a model at its present weights, and the model's tensors that decide each step's norm."""
@@ -84,12 +109,14 @@ class _Graph:
         self._network = Network(merge_rearrangements(self._steps[trace.output]))
         if self._network.unsupported:
             raise ValueError(f"The model has no Lipschitz bound, because of: {', '.join(self._network.unsupported)}.")
+        if scaled := [op.name for op in self._operations if op.sources(with_weight=True) & set(trace.further)]:
+            raise ValueError(f"The model has no one bound: a further input sets its slopes, in `{scaled[0]}`.")
         self._norms: dict[Step, float] = {}
         self._names = {weight: name for name, weight in model.named_parameters()}
 
         state, modules = trace.state(), dict(named_modules(model))
         layers: dict[Tensor | None, list[Layer]] = {}
-        for layer in find_layers(model):
+        for layer in all_layers(model):
             if layer.parameter is not None and layer.third is None:
                 layers.setdefault(layer.parameter, []).append(layer)
         self.uses: dict[Step, _Use] = {}

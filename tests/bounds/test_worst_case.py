@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lipreg.bounds import WorstCase
+from lipreg.feeding import Call
 
 
 def common(model, x, p, norm):
@@ -103,6 +104,23 @@ def test_layers_on_a_fixed_argument_do_not_count():
     worst = WorstCase(model, (torch.zeros(1, 3), torch.zeros(1, 4)), 2)
     assert [weight is model.image.weight for weight in worst.weights] == [True]
     assert worst.bound({model.image.weight: 2, model.label.weight: 9}) == pytest.approx(2)
+
+
+class Gated(nn.Module):
+    def forward(self, t, x):
+        return t * x
+
+
+def test_a_further_input_that_sets_the_slopes_is_refused():
+    with pytest.raises(ValueError, match="further input sets its slopes, in `mul`"):
+        WorstCase(Gated(), Call((torch.ones(1), torch.zeros(1, 3)), {}, path=(1,)), 2)
+
+
+def test_common_bound_solves_for_the_constant():
+    worst = WorstCase(Lambda(lambda x, f: x + f(x), mlp(3, 3, 3, activation=nn.Sigmoid)), torch.zeros(1, 3), 2)
+    assert 6 - 1e-6 < worst.common_bound(worst.weights, 10) <= 6
+    with pytest.raises(ValueError, match="cannot be made 1-Lipschitz: its bound is still 1 "):
+        worst.common_bound(worst.weights, 1)
 
 
 @pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.autocast("cpu")])

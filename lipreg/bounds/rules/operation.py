@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from lipreg.bounds.steps import Mixture, Rearrangement, Step, Unsupported
 from lipreg.bounds.trace import Trace, module_name, operation_name
+from lipreg.internals.torch import schema_of
 from lipreg.norms import per_axis
 
 
@@ -45,7 +46,7 @@ class Operation:
         self.is_builtin = getattr(node.target, "namespace", "aten") == "aten" and _is_real(node)
         self.varying = {source: steps[source] for source in node.all_input_nodes if source in steps}
         self.result = torch.empty((), device=trace.device).expand(_first_result(node).shape if _is_real(node) else 0)
-        schema = getattr(node.target, "_schema", None)
+        schema = schema_of(node.target)
         defaults = {each.name: each.default_value for each in schema.arguments} if schema else {"self": None}
         self._arguments = {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
         self.untaken = set(filter(self.varies, self._arguments))
