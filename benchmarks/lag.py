@@ -52,7 +52,10 @@ def true_norms(model: nn.Module) -> Iterator[float]:
     for name, parameter in model.named_parameters():
         for weight in parameter.detach().chunk(3 if "in_proj" in name else 1):
             if weight.ndim == 2:
-                yield torch.linalg.eigvalsh(min(weight, weight.T, key=len) @ min(weight, weight.T, key=len).T)[-1].item() ** 0.5
+                yield (
+                    torch.linalg.eigvalsh(min(weight, weight.T, key=len) @ min(weight, weight.T, key=len).T)[-1].item()
+                    ** 0.5
+                )
             elif weight.ndim == 4:
                 yield _convolution_norm(weight)
 
@@ -97,7 +100,9 @@ RATES: dict[str, Callable[[int], float]] = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.lag", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="run the rows whose 'model method rate' this regex finds")
+    parser.add_argument(
+        "pattern", nargs="?", default="", help="run the rows whose 'model method rate' this regex finds"
+    )
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)

@@ -6,7 +6,7 @@ from .gradients import GradientHook
 from .hooks import LocalHook
 from .layer import Layer
 from .measure import layer_norms, operator_norm
-from .registry import register_layer
+from .registry import register_layer, registrations
 from .replicas import Replicas
 from .selectors import Selector, Selectors, as_selectors
 from .sharding import gathered, is_sharded, local_part, updating
@@ -14,32 +14,33 @@ from .sizes import InputSizes, evaluating, run_example, sized_operators
 from .ties import Footprints, claim, release, storage_of
 
 __all__ = [
-    "Footprints",
+    "left_out",
+    "tied_outsiders",
+    "all_layers",
+    "choose_layers",
+    "find_layers",
+    "named_modules",
     "GradientHook",
-    "InputSizes",
-    "Layer",
     "LocalHook",
+    "Layer",
+    "layer_norms",
+    "operator_norm",
+    "register_layer",
+    "registrations",
     "Replicas",
     "Selector",
     "Selectors",
-    "all_layers",
     "as_selectors",
-    "choose_layers",
-    "claim",
-    "evaluating",
-    "find_layers",
     "gathered",
     "is_sharded",
-    "layer_norms",
-    "left_out",
     "local_part",
-    "named_modules",
-    "operator_norm",
-    "register_layer",
-    "release",
+    "updating",
+    "InputSizes",
+    "evaluating",
     "run_example",
     "sized_operators",
+    "Footprints",
+    "claim",
+    "release",
     "storage_of",
-    "tied_outsiders",
-    "updating",
 ]

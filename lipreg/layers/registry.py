@@ -57,6 +57,11 @@ def register_layer(cls: ModuleClass, *, weight: str = "weight", output_axis: int
     return cls
 
 
+def registrations() -> list[tuple[type, str, int]]:
+    """Each class, weight and output axis that has been registered, to repeat in another process."""
+    return [(cls, weight, axis) for cls, axes in _registered.items() for weight, axis in axes.items()]
+
+
 def weights_of(module: nn.Module) -> list[Weight]:
     """The module's own weights that act as linear operators. A registration takes the place of a built-in rule."""
     axes = {name: axis for cls in type(module).__mro__[::-1] for name, axis in _registered.get(cls, {}).items()}

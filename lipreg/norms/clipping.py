@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.linalg import cholesky_ex, solve_triangular
+from torch.linalg import cholesky_ex, matrix_norm, solve_triangular
 
 from .kernels import largest_entry
 from .precision import widened
@@ -34,14 +34,14 @@ def clip_exactly_(matrix: Tensor, bound: float) -> float:
 
 
 def clip_whole_(matrices: Sequence[Tensor], bounds: Tensor) -> Tensor:
-    """Clip matrices that have the same, small number of rows. Return the Frobenius norms as they were."""
-    shrink, _, levels, sizes = _shrinkers(matrices, bounds)
+    """Clip matrices that have the same, small number of rows. Return what `clip_leading_` does."""
+    shrink, _, levels = _shrinkers(matrices, bounds)
     keep = (torch.eye(shrink.shape[1], dtype=shrink.dtype, device=shrink.device) - shrink) * (
         bounds / levels
     ).nan_to_num_(1)[:, None, None]
     for matrix, each in zip(matrices, keep, strict=True):
         matrix.copy_(each @ matrix)
-    return sizes
+    return matrix_norm(shrink)
 
 
 def clip_leading_(matrices: Sequence[Tensor], blocks: Sequence[Tensor], bounds: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def clip_leading_(matrices: Sequence[Tensor], blocks: Sequence[Tensor], bounds: 
         blocks: For each matrix, the same number of orthonormal rows. They move on towards what exceeded the bound.
 
     Returns:
-        For each matrix, its Frobenius norm within that span, as it was.
+        For each matrix, the Frobenius norm of ``S``: how much was taken away.
     """
     count = len(blocks[0])
     bases, parts = [], []
@@ -61,7 +61,7 @@ def clip_leading_(matrices: Sequence[Tensor], blocks: Sequence[Tensor], bounds: 
         new = torch.linalg.qr(torch.cat([block, further / largest_entry(further)]).T).Q.T[count:]
         bases.append(torch.cat([block, new]))
         parts.append(torch.cat([known, new @ matrix]))
-    shrink, preference, levels, sizes = _shrinkers(parts, bounds)
+    shrink, preference, levels = _shrinkers(parts, bounds)
     turns = torch.linalg.qr(preference[:, :, :count]).Q.mT
     for matrix, block, basis, part, each, turn, factor in zip(
         matrices, blocks, bases, parts, shrink, turns, (bounds / levels).nan_to_num_(1), strict=True
@@ -72,16 +72,16 @@ def clip_leading_(matrices: Sequence[Tensor], blocks: Sequence[Tensor], bounds: 
             matrix.addmm_((each @ basis).T, part, alpha=-1)
         matrix.mul_(factor)
         torch.mm(turn, basis, out=block)
-    return sizes
+    return matrix_norm(shrink)
 
 
-def _shrinkers(parts: Sequence[Tensor], bounds: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _shrinkers(parts: Sequence[Tensor], bounds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Find each ``S`` with matrix products and a Cholesky factor alone, so that the host never waits.
 
     Returns:
         ``S``, which is exactly zero for a feasible part; a matrix whose large eigenvalues mark the leading directions;
-        the level that ``S`` clips to, which is above the bound only if the part is so much larger that rounding would
-        hide the bound; and the parts' Frobenius norms.
+        and the level that ``S`` clips to, which is above the bound only if the part is so much larger that rounding
+        would hide the bound.
     """
     eps = torch.finfo(bounds.dtype).eps
     resolution, reach = eps**0.4, eps**-0.35  # in float32, 0.2% and 265 times the bound
@@ -102,7 +102,7 @@ def _shrinkers(parts: Sequence[Tensor], bounds: Tensor) -> tuple[Tensor, Tensor,
     keep = _over_root(identity - excess, torch.baddbmm(identity, excess, excess, alpha=-1), reach / 8)
     shrink = (identity - keep).masked_fill_(feasible[:, None, None], 0)
     preference = ((cayley + identity).matrix_power(4) / 2 + above).matrix_power(4)
-    return shrink, preference, levels, sizes
+    return shrink, preference, levels
 
 
 def _sign(matrices: Tensor, least: float) -> Tensor:

@@ -1,13 +1,32 @@
 """How much effort it takes to keep up with one layer's l2 norm."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-_LONGEST_GAP = 32
-_MOST_STEPS = 16
-_WARM_UP = 15  # the first updates say little of later ones, and a CUDA graph may be captured from one of them
-_TOO_LARGE = 0.02  # a miss that calls for more effort: well inside the 5% that is promised, since it is only sampled
-_SMALL = 0.007  # a miss that would still be acceptable if it doubled
-_QUIET = 0.002  # a drift in one update that may go unwatched for several
+
+class _Effort(NamedTuple):
+    steps: int  # Lanczos steps in each update; with 0, the vectors stay as they are between audits
+    gap: int  # updates from one audit to the next: a power of two, so that the audits of all layers coincide
+    most_drift: float  # the largest drift for which this effort is enough
+
+
+_LEVELS = (
+    _Effort(0, 32, 0.0002),
+    _Effort(0, 16, 0.0005),
+    _Effort(0, 8, 0.001),
+    _Effort(2, 16, 0.004),
+    _Effort(4, 8, 0.012),
+    _Effort(8, 8, 0.04),
+    _Effort(8, 4, 0.1),
+    _Effort(12, 2, 0.2),
+    _Effort(12, 1, float("inf")),
+)
+_FIRST_AUDITS = (1, 3, 7, 15)  # until the last of these, the effort is not lowered
+_PATIENCE = 32  # calm updates before the effort is lowered: drift comes in bursts
+
+# Misses lie far inside the 5% that is promised, since an audit sees only one update of many.
+_NOTABLE_MISS = 0.006
+_LARGE_MISS = 0.015
 
 
 @dataclass
@@ -17,38 +36,39 @@ class Pace:
     The effort depends on the count of updates and on the weights alone, so a resumed run goes on exactly.
 
     Attributes:
-        steps: The effort of a quick estimate, in Lanczos steps. With 0, the vectors stay as they are between audits.
-        gap: Updates from one audit to the next. It is a power of two, so that the audits of all layers coincide.
+        level: The effort, as an index into the table above.
         updates: The number of updates so far.
+        calm_from: The update from which the effort may be lowered.
     """
 
-    steps: int = 2
-    gap: int = 1
+    level: int = 4
     updates: int = 0
+    calm_from: int = _FIRST_AUDITS[-1]
+
+    @property
+    def steps(self) -> int:
+        """The effort of a quick estimate, in Lanczos steps."""
+        return _LEVELS[self.level].steps
 
     def count_update(self) -> bool:
         """Return whether this update is to be audited."""
         self.updates += 1
-        return self._is_audit(self.gap)
+        return self.updates in _FIRST_AUDITS or (self.updates + 1) % _LEVELS[self.level].gap == 0
 
-    def adjust(self, miss: float, drift: float) -> None:
+    def adjust(self, miss: float, drift: float | None = None) -> None:
         """Take in an audit's findings, as shares of the norm.
 
         Args:
             miss: The error that was left after the quick estimate.
-            drift: The error that the update caused, before the quick estimate.
+            drift: The error that one update caused. By default, the miss is spread over the updates since the last audit.
         """
-        if not miss <= _TOO_LARGE:
-            self.gap = max(1, self.gap // (2 if miss <= 2 * _TOO_LARGE else 8))
-            if self.steps or self.gap < 4:
-                self.steps = min(_MOST_STEPS, max(2, 2 * self.steps))
-        elif self.steps and drift <= _QUIET and self.updates >= _WARM_UP and self._is_audit(4):
-            self.steps, self.gap = 0, 4
-        elif miss <= _SMALL:
-            if self.steps > 2 and self.gap >= 8:
-                self.steps //= 2
-            elif self.gap < _LONGEST_GAP and self._is_audit(2 * self.gap):
-                self.gap *= 2
-
-    def _is_audit(self, gap: int) -> bool:
-        return (self.updates + 1) % gap == 0
+        drift = miss / _LEVELS[self.level].gap if drift is None else drift
+        needed = sum(drift > effort.most_drift for effort in _LEVELS)
+        if miss > _NOTABLE_MISS:
+            needed = max(needed, self.level + (miss > _LARGE_MISS) + (miss > 2 * _LARGE_MISS))
+        if needed >= self.level:
+            self.level = min(needed, len(_LEVELS) - 1)
+            self.calm_from = max(self.calm_from, self.updates + min(_PATIENCE, self.updates))
+        elif self.updates >= self.calm_from:
+            self.level = max(needed, self.level - (2 if self.level <= 4 else 1))
+            self.calm_from = self.updates + _PATIENCE // 2

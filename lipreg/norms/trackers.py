@@ -82,7 +82,12 @@ class IterativeTracker(Tracker):
         self._unsized = operator
         self.needs_size = operator.lacks_size
         self.estimate: Estimate | None = None
-        self.pace, self._is_paced = Pace(steps or 2), steps is None
+        self.pace, self._fixed_steps = Pace(), steps
+
+    @property
+    def steps(self) -> int:
+        """Lanczos steps in the next update."""
+        return self._fixed_steps or self.pace.steps
 
     @classmethod
     def follow(
@@ -94,9 +99,10 @@ class IterativeTracker(Tracker):
     ) -> Tensor:
         """``previous`` holds the norms before the update, for a caller who must not be given one that is too low."""
         if weights[0].is_cuda and torch.cuda.is_current_stream_capturing():  # a graph replays one effort for ever
-            steps = _AUDIT_STEPS if trackers[0]._is_paced else trackers[0].pace.steps
-            return refine(cls.estimates(trackers, weights), weights, steps, _AUDIT_SHAKE * trackers[0]._is_paced)
-        due = [index for index, tracker in enumerate(trackers) if tracker._is_paced and tracker.pace.count_update()]
+            return refine(cls.estimates(trackers, weights), weights, trackers[0]._fixed_steps or _AUDIT_STEPS)
+        due = [
+            index for index, tracker in enumerate(trackers) if not tracker._fixed_steps and tracker.pace.count_update()
+        ]
         estimates = cls.estimates(trackers, weights)
         stale = [estimates[index].value(weights[index]) for index in due]
         norms = cls.quick(trackers, weights, previous)
@@ -106,7 +112,8 @@ class IterativeTracker(Tracker):
             floors = torch.zeros_like(norms) if previous is None else previous
             table = torch.stack([audited, norms[due], torch.stack(stale).maximum(floors[due]), limits[due]], 1)
             for index, (true, quick, unmoved, limit) in zip(due, table.tolist(), strict=True):
-                trackers[index].pace.adjust(_error(quick, true, limit), _error(unmoved, true, limit))
+                drift = _error(unmoved, true, limit) if trackers[index].steps else None
+                trackers[index].pace.adjust(_error(quick, true, limit), drift)
             norms[due] = audited
         return norms
 
@@ -115,7 +122,7 @@ class IterativeTracker(Tracker):
         """The norms at each tracker's present effort."""
         estimates, by_steps = cls.estimates(trackers, weights), defaultdict(list)
         for index, tracker in enumerate(trackers):
-            by_steps[tracker.pace.steps].append(index)
+            by_steps[tracker.steps].append(index)
         norms: dict[int, Tensor] = {}
         for steps, indices in by_steps.items():
             if steps:
@@ -149,7 +156,7 @@ class IterativeTracker(Tracker):
         for tracker, weight in zip(trackers, weights, strict=True):
             if tracker.estimate is None:
                 tracker.estimate = Estimate.start(tracker.operator, weight)  # type: ignore[arg-type]
-                tracker.pace.steps, tracker.pace.gap = tracker.pace.steps or 2, 1
+                tracker.pace = Pace()
             estimates.append(tracker.estimate)
         return estimates
 
@@ -183,12 +190,12 @@ class IterativeTracker(Tracker):
             self.estimate.u.copy_(state["u"])
             self.estimate.v.copy_(state["v"])
             self.estimate.mark_moved()
-        if self._is_paced:
+        if self.estimate:
             self.pace = Pace(**state["pace"])
 
 
 def _error(estimate: float, true: float, bound: float) -> float:
-    """An estimate's relative error. It does not count where the norm could rise twice as much and stay in bounds."""
-    if true + 2 * abs(true - estimate) <= bound or true == estimate:
+    """An estimate's relative error. It does not count where the norm could rise four times as much and stay in bounds."""
+    if true + 4 * abs(true - estimate) <= bound or true == estimate:
         return 0.0
     return abs(true - estimate) / max(true, estimate)

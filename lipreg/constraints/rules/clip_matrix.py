@@ -18,7 +18,6 @@ from .base import Rule
 
 _FEW_ROWS = 64  # up to here, clipping the whole matrix costs no more than a block does
 _ROWS_PER_STEP = 4  # the block's size, for each unit of the tracker's effort
-_TOLERATED = 1.01  # an audit leaves a norm alone that is within this many times the bound
 
 
 class ClipMatrix(Rule):
@@ -43,10 +42,14 @@ class ClipMatrix(Rule):
                 else:
                     sizes = clip_whole_(matrices, bounds * group.margin)
             found.update(zip(indices, sizes.unbind(), strict=True))
-        _audit(
-            group,
-            {m: w for m, w in zip(group.members, weights, strict=True) if m.state and m.tracker.pace.count_update()},
-        )
+        if due := [i for i, member in enumerate(group.members) if member.state and member.tracker.pace.count_update()]:
+            norms = group.tracking.audit([group.trackers[i] for i in due], [weights[i] for i in due])
+            taken = torch.stack([found[i] for i in due])
+            for i, norm, amount in zip(due, norms.tolist(), taken.tolist(), strict=True):
+                excess = norm / group.members[i].bound - 1
+                group.trackers[i].pace.adjust(miss=excess, drift=amount / 10)
+                if excess > 0.01:
+                    _clip_exactly(group, group.members[i], weights[i])
         group.replicas.share(weights)
         return torch.stack([found[index] for index in range(len(weights))])
 
@@ -62,19 +65,11 @@ class ClipMatrix(Rule):
 
 def _block(member: Member, weight: Tensor, rows: int) -> Tensor:
     """The member's block, grown with random rows or cut to the size that its effort calls for."""
-    size = min(_ROWS_PER_STEP * member.tracker.pace.steps, rows // 2)
+    size = min(_ROWS_PER_STEP * max(2, member.tracker.steps), rows // 2)
     if len(block := member.state.get("block", ())) != size:
         spanning = torch.cat([*[block] * bool(len(block)), noise(size * rows, weight).view(size, rows)])[:size]
         member.state["block"] = torch.linalg.qr(spanning.T).Q.T.contiguous()
     return member.state["block"]
-
-
-def _audit(group: Group, due: dict[Member, Tensor]) -> None:
-    norms = group.tracking.audit([member.tracker for member in due], list(due.values())).tolist() if due else []
-    for (member, weight), norm in zip(due.items(), norms, strict=True):
-        member.tracker.pace.adjust(miss=max(norm / member.bound - 1, 0), drift=1)
-        if norm > _TOLERATED * member.bound:
-            _clip_exactly(group, member, weight)
 
 
 def _clip_exactly(group: Group, member: Member, weight: Tensor) -> float:
