@@ -64,6 +64,7 @@ class Call:
         ``input_ids``, or else the first that is no time, mask or scalar, provided that no later one is larger.
         """
         names = _Signature.of(model).positional
+        arguments: list[tuple[int | str, str, Any]]
         arguments = [(index, names[index] if index < len(names) else str(index), v) for index, v in enumerate(args)]
         order = {name: index for index, name in enumerate(names)}
         arguments += [(name, name, kwargs[name]) for name in sorted(kwargs, key=lambda key: order.get(key, len(order)))]

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 
 from lipreg.callbacks.first_step import FirstStep
-from lipreg.callbacks.sample import Source, fixed_randomness, sample_of
+from lipreg.callbacks.sample import Source, drawn_sample, fixed_randomness, one_batch_sample
 from lipreg.checks import whole_number
 from lipreg.feeding import Example, read_batch
 from lipreg.functional.summary import Complexity, measure_part
@@ -163,7 +163,7 @@ class Measurer:
             yield partial(self._sample_by, step.read_alike, source)
         yield partial(self._sample_as_it_is, source)
         if step and step.calls_the_model:
-            yield lambda: sample_of([step.first_call()], self._part, source, self._settings.samples)
+            yield lambda: one_batch_sample(self._part, source, step.first_call(), self._settings.samples)
 
     def _sample_as_it_is(self, source: Source) -> list[Example]:
         if not self._settings.unpack and self._first_step and self._first_step.rescales_the_input(self._read):
@@ -173,8 +173,9 @@ class Measurer:
     def _sample_by(self, read: Callable[[Any], Example], source: Source) -> list[Example]:
         """Where the data has no index, the first step's batch stands in."""
         size, step = self._settings.samples, self._first_step
-        first = [step.batch] if step and step.batch is not None else []
-        return sample_of(map(read, source.draw(size) if source.is_indexed else first), self._part, source, size)
+        if source.is_indexed:
+            return drawn_sample(self._part, source, read, size)
+        return one_batch_sample(self._part, source, read(step.batch), size) if step and step.batch is not None else []
 
     def _read(self, batch: Any) -> Example:
         unpack, input_name = self._settings.unpack, self._settings.input_name

@@ -1,7 +1,7 @@
 """The fixed sample on which the monitor takes the measures that need data."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -45,14 +45,18 @@ class Source:
         is_loader = hasattr(self.loader, "collate_fn") and bool(self.batch_size)
         return is_loader and not isinstance(self.loader.dataset, IterableDataset)
 
-    def draw(self, size: int | None) -> Iterator[Any]:
-        """Batches of up to ``size`` samples in all, each read when it is asked for.
+    @property
+    def rows(self) -> Sequence[int]:
+        """The indices that the loader uses. Its sampler may hold a split."""
+        return getattr(original_sampler(self.loader.sampler), "indices", range(len(self.loader.dataset)))
+
+    def draw(self, size: int) -> Iterator[Any]:
+        """Batches of up to ``size`` samples in all.
 
         They come from the data set and not through its sampler, so every epoch, run and rank gets the same ones.
         """
-        loader = self.loader
-        rows = getattr(original_sampler(loader.sampler), "indices", range(len(loader.dataset)))  # it may hold a split
-        chosen = random.Random(0).sample(range(len(rows)), min(size or _MOST_SAMPLES, len(rows)))
+        loader, rows = self.loader, self.rows
+        chosen = sorted(random.Random(0).sample(range(len(rows)), min(size, len(rows))))
         reader = DataLoader(
             loader.dataset,
             self.batch_size,
@@ -65,27 +69,32 @@ class Source:
         return map(self.prepare, reader)
 
 
-def sample_of(examples: Iterable[Example], model: nn.Module, source: Source, size: int | None) -> list[Example]:
-    """The first ``size`` samples, or by default as many as are cheap to measure."""
-    sample, count = [], 0
-    for call, targets in examples:
-        size = size or _affordable_size(model, source, call.input)
-        if len(call.input) > size - count:
-            rows = slice(size - count)
-            call, targets = call.rows(rows), None if targets is None else targets[rows]
-        sample.append((call, targets))
-        count += len(call.input)
-        if count == size:
-            break
-    return sample
+def drawn_sample(model: nn.Module, source: Source, read: Callable[[Any], Example], size: int | None) -> list[Example]:
+    """The sample of indexed data. Without a ``size``, a first draw shows how large the samples are."""
+    if size is None:
+        count = min(_FEWEST_SAMPLES, len(source.rows))
+        inputs = [read(batch)[0].input for batch in source.draw(count)]
+        size = _affordable_size(model, source, inputs, count)
+    return [read(batch) for batch in source.draw(size)]
 
 
-def _affordable_size(model: nn.Module, source: Source, x: Tensor) -> int:
-    """Cheap in itself, or cheap beside an epoch. A token counts as the vector that it becomes."""
-    modules = () if x.is_floating_point() else model.modules()
+def one_batch_sample(model: nn.Module, source: Source, example: Example, size: int | None) -> list[Example]:
+    """A batch as the sample. It is cut short only if its first axis is known to count the samples."""
+    call, targets = example
+    count = source.batch_size or len(call.input)
+    size = size or _affordable_size(model, source, [call.input], count)
+    if size >= count or len(call.input) != count:
+        return [example]
+    return [(call.rows(slice(size)), None if targets is None else targets[:size])]
+
+
+def _affordable_size(model: nn.Module, source: Source, inputs: Sequence[Tensor], count: int) -> int:
+    """Cheap in itself or beside an epoch, if ``count`` samples make these inputs. A token counts as its vector."""
+    modules = () if inputs[0].is_floating_point() else model.modules()
     width = max((module.embedding_dim for module in modules if isinstance(module, nn.Embedding)), default=1)
-    share = _EPOCH_SHARE * source.batches * (source.batch_size or len(x))
-    return int(min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, _CHEAP_VALUES // (x[0].numel() * width), share)))
+    cheap = _CHEAP_VALUES * count / (width * sum(x.numel() for x in inputs))
+    share = _EPOCH_SHARE * source.batches * (source.batch_size or count)
+    return int(min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, cheap, share)))
 
 
 @contextmanager

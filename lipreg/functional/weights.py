@@ -113,7 +113,8 @@ def measure_layers(model: nn.Module, layers: Sequence[Layer], example_input: Any
             held.append((operator, weight))
             size += weight.numel()
             if size >= _AT_ONCE or layer is layers[-1]:
-                rows += [_row(*pair, l2) for pair, l2 in zip(held, estimate_l2(*zip(*held, strict=True)), strict=True)]
+                group, weights = zip(*held, strict=True)
+                rows += map(_row, group, weights, estimate_l2(group, weights))
                 held, size = [], 0
     table = torch.stack([row.to(rows[0].device) for row in rows])
     return WeightNorms([layer.name for layer in layers], *table.unbind(1))

@@ -30,6 +30,8 @@ class MonitorCallback(TrainerCallback):
         self._measurer: Measurer | None = None  # during training
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._measurer:  # the last run raised, of which that Trainer tells no callback
+            self._measurer.release()
         self._measurer = self._new_measurer(kwargs["model"], stage="")
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -51,10 +53,11 @@ class MonitorCallback(TrainerCallback):
             batches = state.max_steps * args.gradient_accumulation_steps / max(1, state.num_train_epochs)
             _log(measurer, _source(args, loader, args.train_batch_size, batches), kwargs)
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if running_trainer().is_in_train:
             self.on_epoch_end(args, state, control, **kwargs)
             return
+        metrics = kwargs.pop("metrics")
         measurer, loader = self._new_measurer(kwargs["model"], stage="eval_"), kwargs["eval_dataloader"]
         _log(measurer, _source(args, loader, args.eval_batch_size, batches=0), kwargs)
         metrics |= measurer.totals

@@ -106,6 +106,17 @@ def test_a_model_that_returns_its_loss_when_given_the_targets():
     assert_measures(measured(net, lambda net, batch: net(*batch), ROWS, Y), net, ROWS, labelled=True)
 
 
+def test_sequences_with_time_on_the_first_axis_are_not_cut():
+    class Pooled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.sum(0)).tanh()
+
+    net, sequences = Pooled(1, 3), torch.randn(6, 300, 1) / 20
+    data = DataLoader(sequences, 4, collate_fn=nn.utils.rnn.pad_sequence)
+    values = fit(Stepping(net, lambda net, batch: net(batch)), data=data, max_epochs=1).last()
+    assert_measures(values, lambda x: net(x.transpose(0, 1)), sequences, labelled=False)
+
+
 def test_the_input_can_be_named():
     net = Gated(8, 3)
     values = measured(net, lambda net, batch: net(*batch), ROWS, CONDITIONS, input_name="gate")

@@ -88,6 +88,11 @@ def test_a_stream_is_measured_on_its_first_batch():
     assert logger.last() == expected(model, slice(8))
 
 
+def test_a_first_batch_is_cut_to_the_samples_size():
+    batches = DataLoader([(X, Y)], batch_size=None)
+    assert fit(model := Model(), ComplexityMonitor(samples=5), batches).last() == expected(model, slice(5))
+
+
 def test_every_n_epochs_keeps_the_first_and_the_last():
     logger = fit(Model(), ComplexityMonitor(every_n_epochs=3), loader(24), max_epochs=7)
     assert logger.steps("complexity/l2") == [0, 2, 5, 6]
