@@ -116,8 +116,8 @@ def _write_dashboard(folder: str, trainer: Any, measurer: Measurer) -> None:
     """The Trainer's own writer puts ``train/`` before each tag, and turns ``eval_`` into ``eval/``."""
     from torch.utils.tensorboard import SummaryWriter
 
-    tags = dict.fromkeys(tag for entry in trainer.state.log_history for tag in entry)
-    layout = dashboard.layout(tags, "step", prefix="(train/|(?=eval/))")
+    tags = dict.fromkeys(tag for entry in trainer.state.log_history for tag in entry if tag != "train_loss")
+    layout = dashboard.layout(tags, "step", prefix="(train/(?!train_loss)|(?=eval/))")  # the mean is no curve
     figure = dashboard.norms_figure(measurer.norms, measurer.bounds(_constraints(trainer)))
     with SummaryWriter(folder) as writer:
         writer.add_custom_scalars(layout)

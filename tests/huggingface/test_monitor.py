@@ -140,7 +140,7 @@ def test_the_values_reach_the_logs_and_tensorboard_and_change_nothing(tmp_path, 
         for chart in category.chart
     }
     assert all(drawn.values())
-    assert {"train/loss", "eval/loss"} <= set(drawn["Loss"])
+    assert {"train/loss", "eval/loss"} == set(drawn["Loss"])
 
 
 def test_it_measures_at_evaluations_and_at_the_end():
