@@ -7,7 +7,17 @@ from typing import Any
 
 from lipreg.study import Study, default_methods, penalty
 
-DATA_OPTIONS = ("target", "drop", "categorical", "decimal", "task", "data_dir", "max_train_rows", "batch_size")
+DATA_OPTIONS = (
+    "target",
+    "drop",
+    "categorical",
+    "decimal",
+    "task",
+    "data_dir",
+    "max_train_rows",
+    "batch_size",
+    "noise_kind",
+)
 
 
 def run(options: Namespace) -> int:
@@ -32,7 +42,7 @@ def run(options: Namespace) -> int:
 def demo() -> Study:
     """Every method on handwritten digits. Few strengths and short runs leave time for the seeds of a verdict."""
     methods = {name: replace(method, candidates=method.candidates[1:2]) for name, method in default_methods().items()}
-    methods["jacobian"] = penalty("jacobian", 0.01, 0.1)
+    methods["jacobian"] = penalty("jacobian", 0.03, 0.1)
     return Study(
         "digits",
         methods=list(methods.values()),
@@ -56,7 +66,7 @@ def _from_options(options: Namespace) -> Study:
         raise ValueError("--bounds is for the projections, but --methods names none, such as projection-linf")
     study = Study(
         options.source,
-        data_args=given(*DATA_OPTIONS, "noise_kind"),
+        data_args=given(*DATA_OPTIONS),
         model_args=given("hidden", "lr"),
         **given("noise", "seeds", "epochs", "model", "select", "scores", "test_noise", "attack_radius"),
     )

@@ -55,7 +55,9 @@ def write_dashboard(results: Tables) -> None:
             level = f"-noise{row.noise:g}" if summary["noise"].nunique() > 1 else ""
             settings = {"method": row.method, "chosen strength": row.strength, "noise": row.noise, "seeds": row.seeds}
             scores = runs.select_dtypes("float").mean().dropna().to_dict()
-            curves = {tag: curve.dropna().to_dict() for tag, curve in results.mean_curves(runs).items()}
+            # One layer has different names under different methods, so its curves are not laid over each other.
+            means = results.mean_curves(runs).filter(regex="^(?!operator_norm_|bound_)")
+            curves = {tag: curve.dropna().to_dict() for tag, curve in means.items()}
             _write(draft / f"{number:02}-{slug(name)}{level}", settings, scores, curves)
         shutil.rmtree(results.path / "dashboard", ignore_errors=True)
         draft.rename(results.path / "dashboard")
@@ -66,11 +68,12 @@ def _write(folder: Path, settings: Mapping[str, Any], metrics: Mapping[str, floa
     from torch.utils.tensorboard import SummaryWriter
 
     scores = {f"result/{name}": value for name, value in sorted(metrics.items()) if name.startswith(SPLITS)}
+    last_epoch = max((epoch for points in curves.values() for epoch in points), default=0)
     with SummaryWriter(str(folder)) as writer:
         writer.add_custom_scalars(layout([tag for tag, points in curves.items() if points], by="epoch"))
         write_hparams(writer, settings, scores)
         for tag, value in scores.items():
-            writer.add_scalar(tag, value, max(curves["val/loss"]))
+            writer.add_scalar(tag, value, last_epoch)
         for tag, points in curves.items():
             for epoch, value in points.items():
                 writer.add_scalar(tag, value, epoch)

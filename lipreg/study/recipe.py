@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
@@ -83,7 +84,10 @@ class Recipe:
             by_model.setdefault(json.dumps(run.model_args), []).append(run)
         sizes = []
         with self.isolated():
-            self.trainer()
+            try:
+                self.trainer()
+            except MisconfigurationException as error:
+                raise ValueError(error) from error
             # The shipped models need no weights for this. A user's code may read them as it builds or runs.
             with torch.device("meta" if self.model in ARCHITECTURES.values() else "cpu"):
                 for alike in by_model.values():

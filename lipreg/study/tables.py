@@ -189,14 +189,15 @@ class Tables:
         method = "the unregularized network" if model["method"] == "None" else model["method"]
         strength = model["strength"] and f" at {model['strength']}"
         noise = f" and noise {model['noise']:g}" if len(self.manifest["settings"]["noise"]) > 1 else ""
-        return f"The model is the best on validation data: {method}{strength}, from seed 0{noise}."
+        return f"The model that validation chose: {method}{strength}, from seed 0{noise}."
 
     def model_commands(self) -> dict[str, str]:
         """The commands that use the model and that train it again, by what they do."""
         if not self.model:
             return {}
         path = self.path.absolute() if str(self.path).startswith("-") else self.path
-        rows = "new_rows.csv" if "target" in self.manifest["settings"]["data_args"] else "new_rows.npz"
+        is_table = isinstance(self.manifest["about"]["input"][0], str)  # names of features, or else a shape
+        rows = "new_rows.csv" if is_table else "new_rows.npz"
         return {
             "Predict": shlex.join(["lipreg", "predict", str(path), rows, "--out", "predictions.csv"]),
             "Train again": shlex.join(["lipreg", "fit", "--config", str(path / CONFIG_FILE)]),
