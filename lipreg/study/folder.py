@@ -129,7 +129,8 @@ def _naming_damage(file: Path) -> Iterator[None]:
 
 def _require(shape: Any, value: Any, name: str = "its content") -> Any:
     """Return the value if it has the shape, or raise ValueError with the first part that does not."""
-    if not isinstance(value, type(shape) if isinstance(shape, dict | list) else shape):
+    kind: Any = type(shape) if isinstance(shape, dict | list) else shape
+    if not isinstance(value, kind):
         raise ValueError(f"{name} is missing or of the wrong type")
     if isinstance(shape, list):
         for item in value:

@@ -18,8 +18,9 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from lipreg import models
+from lipreg.checks import abridged
 from lipreg.data import NoisyDataModule
-from lipreg.layers import Layer, find_layers
+from lipreg.layers import Layer, all_layers, find_layers
 from lipreg.models.base import Architecture
 from lipreg.study.methods import build_constraint
 from lipreg.study.network import Builder, OwnNetwork, is_architecture, own_network_args
@@ -119,7 +120,11 @@ class Recipe:
 
 def chosen_layers(run: Run, model: nn.Module) -> dict[Layer, float]:
     """Each layer that the run constrains, with its bound or fraction."""
-    return build_constraint(run.constraint).settings.choose(find_layers(model)) if run.constraint else {}
+    chosen = build_constraint(run.constraint).settings.choose(all_layers(model)) if run.constraint else {}
+    measured = {layer.name for layer in find_layers(model)}
+    if run.reference and (others := [layer.name for layer in chosen if layer.name not in measured]):
+        raise ValueError(f"a study does not measure the norm of {abridged(others)}: give bounds in place of fractions")
+    return chosen
 
 
 def runs_per_gpu(run_bytes: int) -> int:

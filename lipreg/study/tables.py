@@ -125,7 +125,7 @@ class Tables:
         for noise, level in self.runs.groupby("noise"):
             for method, runs in level.groupby("method", sort=False):
                 chosen = runs[runs["selected"]]
-                scores = {split: chosen[f"{split}_{self.score}"] for split in SPLITS}
+                scores: dict[str, Any] = {split: chosen[f"{split}_{self.score}"] for split in SPLITS}
                 rows.append(
                     {
                         "noise": noise,

@@ -17,7 +17,7 @@ from lipreg.data import NoisyDataModule
 from lipreg.functional import complexity
 from lipreg.layers import find_layers
 from lipreg.models.base import Architecture
-from lipreg.norms import Gain, order_name
+from lipreg.norms import order_name
 from lipreg.study.folder import Record
 from lipreg.study.methods import build_constraint
 from lipreg.study.plan import SPLITS, Run
@@ -79,7 +79,7 @@ def _train(recipe: Recipe, job: Job, worker: int) -> Record:
     record: Record = {
         "status": "finished",
         "bounds": dict(constraints[0].bounds) if constraints else {},
-        "batch_norms": [layer.name for layer in find_layers(model) if isinstance(layer.operator, Gain)],
+        "batch_norms": [layer.name for layer in find_layers(model) if layer.operator.is_diagonal],
         "history": {tag: list(values.items()) for tag, values in history.values.items()},
         "weights": {},
     }
@@ -114,9 +114,10 @@ def _measure(recipe: Recipe, model: Architecture, data: NoisyDataModule, worker:
         metrics |= {f"{split}_{name}": value for name, value in _under("test/", trainer).items()}
 
     # The Trainer has moved the model back to the CPU, and left it in the precision in which it trained.
-    model.to(trainer.strategy.root_device, torch.promote_types(model.dtype, torch.float32)).eval()
+    dtype = torch.float64 if model.dtype == torch.float64 else torch.float32
+    model.to(trainer.strategy.root_device, dtype).eval()
     x, y = data.test[:COMPLEXITY_ROWS]
-    totals, norms = complexity(model, [(x.to(model.device, model.dtype), y.to(model.device))])
+    totals, norms = complexity(model, [(x.to(model.device, dtype), y.to(model.device))])
     if recipe.scoring.scores:
         clean = recipe.data.variant(noise=0.0, seed=data.seed) if data.noise else data
         metrics |= recipe.scoring.measure(model, clean, data.val.y)

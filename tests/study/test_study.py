@@ -227,6 +227,14 @@ def test_a_folder_with_other_files_is_refused(tiny):
         ({"model": torch.nn.Linear, "model_args": {}}, r"Linear\(\(6,\), 2\) must build a network"),
         ({"model": lambda shape, classes: torch.nn.Linear(6, 3), "model_args": {}}, r"shape \(2, 2\)"),
         ({"model": lambda shape, classes: torch.nn.Linear(6, 2), "model_args": {}}, "dropout"),
+        (
+            {
+                "model": lambda shape, classes: torch.nn.Sequential(torch.nn.LayerNorm(6), torch.nn.Linear(6, 2)),
+                "model_args": {},
+                "methods": [projection(2, layers="LayerNorm")],
+            },
+            "give bounds in place of fractions",
+        ),
         ({"select": "r2"}, "select must be 'accuracy', "),
         ({"scores": ["attack"]}, "attacked_accuracy"),
         ({"attack_radius": 0}, "attack_radius must be"),

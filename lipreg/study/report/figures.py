@@ -85,7 +85,7 @@ def gains(results: Tables) -> Figure:
                 place, width = methods.index(gain.method), scale * (gain.high - gain.gain)
                 axis.errorbar(scale * gain.gain, place, xerr=width, color=color, marker="o")
             axis.axvline(0, color="black", linewidth=0.8)
-            axis.set(title=score.heading + level, xlabel=f"Gain{unit}")
+            axis.set(title=score.heading.removesuffix(" error") + level, xlabel=f"Gain{unit}")
     axes[0, 0].set_yticks(range(len(methods)), methods)
     axes[0, 0].set_ylim(len(methods) - 0.5, -0.5)
     return figure
