@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from lipreg import models
 from lipreg.checks import abridged
 from lipreg.data import NoisyDataModule
-from lipreg.layers import Layer, all_layers, find_layers
+from lipreg.layers import Layer, all_layers, find_layers, register_layer
 from lipreg.models.base import Architecture
 from lipreg.study.methods import build_constraint
 from lipreg.study.network import Builder, OwnNetwork, is_architecture, own_network_args
@@ -43,6 +43,7 @@ class Recipe:
     epochs: int
     threads: int
     scoring: Scoring
+    registered: Sequence[tuple[type, str, int]]
 
     @property
     def has_own_network(self) -> bool:
@@ -58,6 +59,8 @@ class Recipe:
         return torch.cuda.device_count() if self.may_use_gpu else 0
 
     def build(self, run: Run, data: NoisyDataModule) -> Architecture:
+        for cls, weight, output_axis in self.registered:  # a worker that was not forked has not run the user's script
+            register_layer(cls, weight=weight, output_axis=output_axis)
         model: Any = self.model
         arguments = {**self.model_args, **run.model_args}
         if self.has_own_network:

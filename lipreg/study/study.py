@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from lipreg.checks import number, one_of, whole_number
 from lipreg.data import NoisyDataModule
+from lipreg.layers import registrations
 from lipreg.study import cluster, manifest
 from lipreg.study.events import slug, write_events
 from lipreg.study.folder import Folder
@@ -193,7 +194,10 @@ class Study:
         asked = further if self.scores is None else [self.scores] if isinstance(self.scores, str) else self.scores
         wanted = {select, *(one_of("each of scores", name, (main, *further)) for name in asked)}
         scoring = Scoring(select, [name for name in further if name in wanted], self.test_noise, self.attack_radius)
-        return Recipe(data, self._builder, self.model_args, self.trainer_args, self.epochs, self.threads, scoring)
+        layers = [] if self._builder in ARCHITECTURES.values() else registrations()
+        return Recipe(
+            data, self._builder, self.model_args, self.trainer_args, self.epochs, self.threads, scoring, layers
+        )
 
     def _manifest(self, recipe: Recipe, fingerprint: str) -> dict[str, Any]:
         target = self.data_args.get("target")

@@ -5,8 +5,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch import nn
 
-from lipreg.models import MLP
+from lipreg.layers import register_layer
 from lipreg.study import local
 from lipreg.study.plan import trials
 
@@ -67,9 +69,18 @@ def test_workers_start_afresh_where_autograd_does_not_survive_a_fork(tiny, monke
     def refuse(*_, **__):
         raise RuntimeError("Unable to handle autograd's threading in combination with fork-based multiprocessing")
 
-    class Local(MLP):
-        """No new process can import this."""
+    @register_layer
+    class Dense(nn.Module):
+        """No new process can import this class, or know that it is registered."""
+
+        def __init__(self, shape, classes):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(classes, *shape))
+
+        def forward(self, x):
+            return x @ self.weight.T
 
     monkeypatch.setattr("torch.autograd.backward", refuse)
-    results = tiny(methods=[], seeds=1, model=Local, keep_model=False).run(workers=2)
+    results = tiny(methods=[], seeds=1, model=Dense, model_args={}, keep_model=False).run(workers=2)
     assert results.runs["status"].tolist() == ["finished", "finished"]
+    assert list(results.trials[0][1]["last"]["norms"]["l2"]) == ["network"]

@@ -247,7 +247,7 @@ def test_a_folder_with_other_files_is_refused(tiny):
         ({"methods": [projection(1, bounds=[{"Conv*": 4}])]}, "matches no layer"),
         ({"model_args": {"width": 3}}, "width"),
         ({"trainer_args": {"precision": "12"}}, "12"),
-        ({"trainer_args": {"accelerator": "tpu"}}, "not available"),
+        ({"trainer_args": {"devices": 0}}, "devices=0"),
         ({"data_args": {"seed": 1}}, "cannot set seed"),
         ({"data_args": {"val_split": 0.0}}, "in each split, but one has 0"),
         ({"published": {"Nome": 0.9}}, "Nome"),
