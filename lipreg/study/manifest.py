@@ -80,20 +80,14 @@ def _model_name(recipe: Recipe) -> str:
         return recipe.model.__name__
     with recipe.isolated():
         model = recipe.build(Run(0.0, 0, {}, {}), recipe.data.variant(noise=0.0, seed=0))
-    layers = [
-        (
-            name,
-            type(module).__name__,
-            {key: value for key, value in sorted(vars(module).items()) if _is_option(key, value)},
-        )
-        for name, module in model.network.named_modules()
-    ]
+    layers = [(name, type(module).__name__, _options(module)) for name, module in model.network.named_modules()]
     shapes = [tuple(parameter.shape) for parameter in model.parameters()]
     return f"{getattr(recipe.model, '__name__', 'network')} (layers {digest([layers, shapes])})"
 
 
-def _is_option(name: str, value: object) -> bool:
-    return name != "training" and not name.startswith("_") and isinstance(value, int | float | str)
+def _options(module: torch.nn.Module) -> dict[str, Any]:
+    public = {name: value for name, value in vars(module).items() if name != "training" and not name.startswith("_")}
+    return {name: value for name, value in sorted(public.items()) if isinstance(value, int | float | str)}
 
 
 def _refuse_to_store(setting: str, value: object) -> None:

@@ -32,28 +32,19 @@ def keep_winner(folder: Folder, recipe: Recipe, data_args: Mapping[str, Any]) ->
     if best.empty:
         return
     trial, record = tables.trials[best.sort_values(["seeds", "rank"], ascending=[False, True])["index"].iloc[0]]
-    kept = {
-        "method": trial.method,
-        "strength": trial.candidate.label,
-        "noise": trial.run.noise,
-        "run": trial.run.name,
-        "epoch": snapshot(trial, record)["epoch"],
-    }
-    weights = folder.weights(trial.weights_name)
-    if not weights.exists():
+    if not (weights := folder.weights(trial.weights_name)).exists():
         return
-    if kept != tables.manifest.get("model") or not (folder.path / MODEL_FILE).exists():
-        data = recipe.data.variant(noise=0.0, seed=trial.run.seed)
-        with recipe.isolated():
-            model = recipe.build(trial.run, data)
-        try:
-            model.load_state_dict(safetensors.torch.load_file(weights))
-        except (safetensors.SafetensorError, RuntimeError) as error:
-            raise ValueError(
-                f"{weights} is damaged: delete it and records/{trial.run.name}.json to train it again"
-            ) from error
-        save_model(folder.path / MODEL_FILE, model, data)
-        folder.note_model(kept)
+    run = trial.run
+    data = recipe.data.variant(noise=0.0, seed=run.seed)
+    with recipe.isolated():
+        model = recipe.build(run, data)
+    try:
+        model.load_state_dict(safetensors.torch.load_file(weights))
+    except (safetensors.SafetensorError, RuntimeError) as error:
+        raise ValueError(f"{weights} is damaged: delete it and records/{run.name}.json to train it again") from error
+    save_model(folder.path / MODEL_FILE, model, data)
+    choice = {"method": trial.method, "strength": trial.candidate.label, "noise": run.noise}
+    folder.note_model(choice | {"run": run.name, "epoch": snapshot(trial, record)["epoch"]})
     write_whole(folder.path / CONFIG_FILE, _config(trial, record, recipe, data_args))
 
 
@@ -91,11 +82,7 @@ def _config(trial: Trial, record: Record, recipe: Recipe, data_args: Mapping[str
 
 
 def _import_name(code: Any, separator: str = ".") -> str:
-    return (
-        f"{code.__module__}{separator}{code.__qualname__}"
-        if _is_importable(code)
-        else f"my_module{separator}my_network"
-    )
+    return separator.join((code.__module__, code.__qualname__) if _is_importable(code) else ("my_module", "my_network"))
 
 
 def _is_importable(code: Any) -> bool:
