@@ -20,7 +20,7 @@ def _from_format_1(layer: Mapping[str, Any], normalizes: bool) -> dict[str, Any]
     return {
         **layer,
         "sizes": [layer["size"]] if layer["size"] else None,
-        "pace": {"level": 3, "updates": 16},
+        "pace": {"level": 3, "updates": 16, "audited_at": 16},
         "withheld": None if normalizes or "gain" not in layer else float(layer["gain"]),
         "settled_as": None,
     }

@@ -3,7 +3,7 @@
 from .arguments import padding_by_axis, per_axis, zero_padding
 from .clipping import clip_exactly_, clip_leading_, clip_whole_
 from .convolution import Convolution
-from .kernels import inner_product, largest_entry
+from .kernels import inner_product, sampled
 from .lanczos import Estimate, converge, estimate_l2, fingerprint, noise, refine
 from .operators import Dense, Diagonal, Gain, Operator, Size, VectorOperator, batch_norm_gain
 from .order import NORMS, Order, as_order, order_label, order_name
@@ -13,40 +13,40 @@ from .sound import SoundTracker
 from .trackers import IterativeTracker, Tracker
 
 __all__ = [
-    "NORMS",
-    "Convolution",
-    "Dense",
-    "Diagonal",
-    "Estimate",
-    "Gain",
-    "IterativeTracker",
-    "Operator",
-    "Order",
-    "Size",
-    "SoundTracker",
-    "Tracker",
-    "VectorOperator",
-    "as_order",
-    "at_least_single",
-    "batch_norm_gain",
+    "padding_by_axis",
+    "per_axis",
+    "zero_padding",
     "clip_exactly_",
     "clip_leading_",
     "clip_whole_",
+    "Convolution",
+    "inner_product",
+    "sampled",
+    "Estimate",
     "converge",
     "estimate_l2",
     "fingerprint",
-    "inner_product",
-    "largest_entry",
     "noise",
+    "refine",
+    "Dense",
+    "Diagonal",
+    "Gain",
+    "Operator",
+    "Size",
+    "VectorOperator",
+    "batch_norm_gain",
+    "NORMS",
+    "Order",
+    "as_order",
     "order_label",
     "order_name",
     "orthogonalize_",
-    "padding_by_axis",
-    "per_axis",
-    "refine",
     "remove_stretch_",
+    "at_least_single",
     "rounded_up",
     "widened",
     "without_autocast",
-    "zero_padding",
+    "SoundTracker",
+    "IterativeTracker",
+    "Tracker",
 ]

@@ -64,6 +64,11 @@ def largest_entry(tensor: Tensor, axes: tuple[int, ...] | None = None) -> Tensor
     return largest.clamp_min_(torch.finfo(tensor.dtype).tiny)
 
 
+def sampled(weight: Tensor) -> Tensor:
+    """A view of 32 entries from all over the weight."""
+    return weight.as_strided((32,), ((weight.numel() - 1) // 31,))
+
+
 def _bands(matrix: Tensor) -> Tensor | None:
     """A large matrix as a batch of bands of rows. On some CPUs MKL gives ``mv`` one core, and a batch all of them."""
     if matrix.numel() < _BANDED or not matrix.is_cpu:

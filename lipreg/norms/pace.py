@@ -1,6 +1,7 @@
 """How much effort it takes to keep up with one layer's l2 norm."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -19,7 +20,7 @@ _LEVELS = (
     _Effort(8, 8, 0.04),
     _Effort(8, 4, 0.1),
     _Effort(12, 2, 0.2),
-    _Effort(12, 1, float("inf")),
+    _Effort(12, 1, math.inf),
 )
 _FIRST_AUDITS = (1, 3, 7, 15)  # until the last of these, the effort is not lowered
 _PATIENCE = 32  # calm updates before the effort is lowered: drift comes in bursts
@@ -39,11 +40,15 @@ class Pace:
         level: The effort, as an index into the table above.
         updates: The number of updates so far.
         calm_from: The update from which the effort may be lowered.
+        audited_at: The update of the last audit.
+        sample: The entries that it saw.
     """
 
     level: int = 4
     updates: int = 0
     calm_from: int = _FIRST_AUDITS[-1]
+    audited_at: int = 0
+    sample: list[float] = field(default_factory=list)
 
     @property
     def steps(self) -> int:
@@ -55,14 +60,23 @@ class Pace:
         self.updates += 1
         return self.updates in _FIRST_AUDITS or (self.updates + 1) % _LEVELS[self.level].gap == 0
 
-    def adjust(self, miss: float, drift: float | None = None) -> None:
-        """Take in an audit's findings, as shares of the norm.
+    def adjust(self, miss: float, drift: float | None, sample: list[float]) -> None:
+        """Take in an audit's findings.
 
         Args:
-            miss: The error that was left after the quick estimate.
-            drift: The error that one update caused. By default, the miss is spread over the updates since the last audit.
+            miss: The error that was left after the quick estimate, as a share of the norm.
+            drift: Likewise, the error that one update caused. By default the miss is spread over the updates.
+            sample: Some entries of the weight, the same at each audit; none if it is too far below its bound to matter.
         """
-        drift = miss / _LEVELS[self.level].gap if drift is None else drift
+        elapsed = self.updates - self.audited_at
+        moved = (
+            math.dist(sample, self.sample if len(self.sample) == len(sample) else sample)
+            / (math.hypot(*sample) or 1)
+            / elapsed
+        )
+        self.sample, self.audited_at = sample, self.updates
+        # A direction can grow unseen below the leading one. That is likely where entries move fast, and early on.
+        drift = max(miss / elapsed if drift is None else drift, moved / 8, 0.03 / (self.updates + 15))
         needed = sum(drift > effort.most_drift for effort in _LEVELS)
         if miss > _NOTABLE_MISS:
             needed = max(needed, self.level + (miss > _LARGE_MISS) + (miss > 2 * _LARGE_MISS))

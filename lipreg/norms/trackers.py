@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lipreg.internals.torch import foreach_max
 
+from .kernels import sampled
 from .lanczos import Estimate, converge, refine
 from .operators import Operator, Size, VectorOperator
 from .pace import Pace
@@ -111,9 +112,10 @@ class IterativeTracker(Tracker):
             limits = torch.zeros_like(norms) if bounds is None else bounds
             floors = torch.zeros_like(norms) if previous is None else previous
             table = torch.stack([audited, norms[due], torch.stack(stale).maximum(floors[due]), limits[due]], 1)
-            for index, (true, quick, unmoved, limit) in zip(due, table.tolist(), strict=True):
+            rows = torch.cat([table, torch.stack([sampled(weights[index]) for index in due])], 1).tolist()
+            for index, (true, quick, unmoved, limit, *sample) in zip(due, rows, strict=True):
                 drift = _error(unmoved, true, limit) if trackers[index].steps else None
-                trackers[index].pace.adjust(_error(quick, true, limit), drift)
+                trackers[index].pace.adjust(_error(quick, true, limit), drift, sample if 2 * true > limit else [])
             norms[due] = audited
         return norms
 

@@ -47,7 +47,7 @@ class ClipMatrix(Rule):
             taken = torch.stack([found[i] for i in due])
             for i, norm, amount in zip(due, norms.tolist(), taken.tolist(), strict=True):
                 excess = norm / group.members[i].bound - 1
-                group.trackers[i].pace.adjust(miss=excess, drift=amount / 10)
+                group.trackers[i].pace.adjust(miss=excess, drift=amount / 10, sample=[])
                 if excess > 0.01:
                     _clip_exactly(group, group.members[i], weights[i])
         group.replicas.share(weights)

@@ -12,11 +12,10 @@ from torch.linalg import vector_norm
 from lipreg.constraints.groups import Group
 from lipreg.constraints.member import Member
 from lipreg.internals.torch import foreach_copy_, foreach_div_, foreach_mul_
-from lipreg.norms import inner_product, without_autocast
+from lipreg.norms import inner_product, sampled, without_autocast
 
 from .base import Rule
 
-_SAMPLED = 32
 _REPLACED = 0.3  # SAM and Lookahead move a weight by less than this share, and it must keep its gain
 _LEAST_GAIN = 1e-12  # weight decay could take W further, to where its gradient overflows; N does not depend on it
 
@@ -54,7 +53,7 @@ class Normalize(Rule):
 
 def _gains(group: Group, weights: list[Tensor]) -> Tensor:
     """``sigma / c`` for each weight; 1 for one that was replaced, and so is the new ``W``."""
-    now = torch.stack([_sampled(weight) for weight in weights])
+    now = torch.stack([sampled(weight) for weight in weights])
     for member, sample in zip(group.members, now, strict=True):
         if len(member.state) < 2:
             member.state = {"gain": sample.new_ones(()), "sample": sample.clone()} | member.state
@@ -69,9 +68,4 @@ def _normalize(group: Group, weights: list[Tensor], norms: Tensor, earlier: Tens
     foreach_div_(weights, gains.unbind())
     gains = (gains if earlier is None else gains * earlier).clamp_min_(_LEAST_GAIN)
     foreach_copy_([member.state["gain"] for member in group.members], gains.unbind())
-    foreach_copy_([member.state["sample"] for member in group.members], [_sampled(weight) for weight in weights])
-
-
-def _sampled(weight: Tensor) -> Tensor:
-    """A view of entries from all over the weight."""
-    return weight.as_strided((_SAMPLED,), ((weight.numel() - 1) // (_SAMPLED - 1),))
+    foreach_copy_([member.state["sample"] for member in group.members], [sampled(weight) for weight in weights])
