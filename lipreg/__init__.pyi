@@ -6,6 +6,7 @@ from .bounds import attack as attack
 from .bounds import certify as certify
 from .bounds import lipschitz_bound as lipschitz_bound
 from .callbacks.monitor import ComplexityMonitor as ComplexityMonitor
+from .callbacks.penalty import Penalty as Penalty
 from .callbacks.projection import LipschitzProjection as LipschitzProjection
 from .callbacks.spectral_normalization import SpectralNormalization as SpectralNormalization
 from .data import NoisyDataModule as NoisyDataModule

@@ -19,6 +19,7 @@ VARIANTS = {
     ],
     "SpectralNormalization": [{"scale": 0.8}, {"iterations": 1, "conv": "reshape"}],
     "ComplexityMonitor": [{}],
+    "Penalty": [{"l2": 0.1}, {"jacobian": 1.0, "module": "net", "jacobian_every_n_steps": 2}],
     "L2Mixin": [{"l2_weight": 0.1}],
     "DARC1Mixin": [{"darc1_weight": 1.0}],
     "LCNNMixin": [{"lcnn_weight": 0.5}],
@@ -37,6 +38,13 @@ class Method:
     @property
     def is_mixin(self):
         return self.export is not None and not issubclass(self.export, L.Callback)
+
+    @property
+    def penalty(self):
+        """The name of the term that it adds to the loss, if any."""
+        if self.is_mixin or self.export is lipreg.Penalty:
+            return next(iter(self.arguments)).removesuffix("_weight")
+        return None
 
     @property
     def is_constraint(self):

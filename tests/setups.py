@@ -35,8 +35,7 @@ def assert_works(method, steps=Steps, package=L, prepare=lambda model: model, fr
         assert len(states) > 1
         ratios = [method.assert_feasible(state, callbacks[0]) for state in [*states, model.state_dict()]]
         assert max(ratios) > 0.98  # the bound was met by projecting, not by chance or by shrinking too far
-    elif method.is_mixin:
-        (name,) = (key.removesuffix("_weight") for key in method.arguments)
+    elif name := method.penalty:
         assert fitted.callback_metrics[f"penalty/{name}"] > 0
         assert _term(name, model) < _term(name, fit(Method())[0])
     else:

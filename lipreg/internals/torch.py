@@ -15,6 +15,7 @@ AnyConvolution = _ConvNd
 
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
+set_vmap_fallback_warning = torch._C._functorch._set_vmap_fallback_warning_enabled
 
 # Each of these treats a list of tensors in one call, which on a GPU is one kernel.
 foreach_abs_ = torch._foreach_abs_

@@ -43,8 +43,10 @@ def test_a_cudnn_rnn(method):
 
     models = [method.module(RecurrentSteps) for _ in range(2)]
     for model, accelerator in zip(models, ["cpu", "cuda"], strict=True):
-        model.jacobian_projections = 3  # exact, since the devices draw different directions
-        trainer(*method.callbacks(), accelerator=accelerator, devices=1, precision="64-true").fit(model, loader())
+        callbacks = method.callbacks()
+        for owner in (model, *callbacks):
+            owner.jacobian_projections = 3  # exact, since the devices draw different directions
+        trainer(*callbacks, accelerator=accelerator, devices=1, precision="64-true").fit(model, loader())
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=1e-6)
 
 

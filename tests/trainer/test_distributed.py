@@ -13,7 +13,7 @@ from ranks import gathered, on_two_ranks
 from torch.distributed.fsdp import fully_shard
 from training import Plain, Steps, loader, trainer
 
-from lipreg import ComplexityMonitor, LipschitzProjection, SpectralNormalization, layer_norms
+from lipreg import ComplexityMonitor, LipschitzProjection, Penalty, SpectralNormalization, layer_norms
 
 pytestmark = pytest.mark.filterwarnings("ignore:The first projection")
 
@@ -94,6 +94,7 @@ def test_ddp_spawn(monkeypatch):
     """One run carries every export, as each spawned process spends seconds on imports."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     callbacks = [LipschitzProjection(0.5, 1, layers="Conv2d"), SpectralNormalization(layers="Linear")]
+    callbacks.append(Penalty(lcnn=1e-3, module="net.6"))
     model, spawning = Penalized(), trainer(*callbacks, ComplexityMonitor(), devices=2, strategy="ddp_spawn")
     with mock.patch.dict(os.environ):  # Lightning leaves its address behind
         spawning.fit(model, loader(), loader(16))

@@ -1,5 +1,7 @@
 """Every callback and mixin under every Trainer set-up. Each test is a row of docs/compatibility.md."""
 
+from contextlib import nullcontext
+
 import lightning as L
 import pytest
 import pytorch_lightning
@@ -16,6 +18,10 @@ import lipreg
 from lipreg.constraints import normalize_spectrum, project_after_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:The first projection")
+
+
+def refused_by_penalty(method):
+    return pytest.raises(ValueError, match="Use a mixin") if method.export is lipreg.Penalty else nullcontext()
 
 
 @each_method
@@ -60,7 +66,8 @@ def test_manual_optimization_with_two_optimizers(method):
                     self.manual_backward(self.loss(batch))
                     optimizer.step()
 
-    assert_works(method, Alternating, precision="bf16-mixed")
+    with refused_by_penalty(method):
+        assert_works(method, Alternating, precision="bf16-mixed")
 
 
 @each_method
@@ -69,7 +76,8 @@ def test_lbfgs(method):
         def configure_optimizers(self):
             return torch.optim.LBFGS(self.parameters(), lr=0.05, max_iter=3, history_size=3)
 
-    assert_works(method, QuasiNewton, max_epochs=1)
+    with refused_by_penalty(method):
+        assert_works(method, QuasiNewton, max_epochs=1)
 
 
 @each_method
