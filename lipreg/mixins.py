@@ -140,6 +140,6 @@ def _call(module: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in
     if isinstance(x, Mapping) and not args and x.keys() & inspect.signature(module.forward).parameters.keys():
         call, _ = read_batch(module, {**x, **kwargs}, input_name)
         return replace(call, kwargs={**call.kwargs, **kwargs})
-    if isinstance(x, Tensor) and not input_name:
+    if isinstance(x, Tensor | tuple | list) and not input_name:
         return Call.around(module, x, args, kwargs) if kwargs else Call((x, *args), {})
     return module._penalty_terms.call(module, args if x is None and not args else (x, *args), kwargs, input_name)

@@ -78,6 +78,10 @@ class Terms:
         weighted = [self.factors[name] * terms[name] for name in NAMES if name in terms]
         return sum(weighted[1:], weighted[0]) if weighted else None
 
+    def discard(self) -> None:
+        """Free the graphs of the passes that never came to a `total`, as after an exception."""
+        self._passes = {}
+
     def _next_update(self, owner: nn.Module) -> int | None:
         """The number of the update that this step is part of, or None in evaluation, which gets every term."""
         if not torch.is_grad_enabled():

@@ -11,8 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.speed import cases
 from benchmarks.speed.cases import Case
 from benchmarks.speed.harness import Contenders, Row, adds, faster, multiple
-from lipreg import functional
-from lipreg.callbacks.penalty import Penalty
+from lipreg import Penalty, functional
 from lipreg.models import Classifier
 
 STRENGTH = 1e-4

@@ -61,7 +61,7 @@ class Penalty(Callback):
         self.jacobian_every_n_steps = whole_number("jacobian_every_n_steps", jacobian_every_n_steps)
         self._terms = Terms()
         self._watch: _Watch | None = None
-        self._is_called = False
+        self._is_called: bool | None = None  # in this fit; None until a loss has needed the network's outputs
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -71,7 +71,7 @@ class Penalty(Callback):
         if len(set(names)) < len(names):
             raise ValueError("Two Penalty callbacks have the same module. Give one of them all the weights.")
         self._terms = Terms(f"penalty/{self.module}" if self.module and len(names) > 1 else "penalty")
-        self._is_called = False
+        self._is_called = None
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -107,7 +107,7 @@ class Penalty(Callback):
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop_watching()  # a module that ends the epoch from `on_train_batch_start` skips the batch's end
-        if not self._is_called and self._terms.factors.keys() - {"l2"}:
+        if self._is_called is False:
             rank_zero_warn(self._never_called(pl_module))
 
     @override
@@ -135,6 +135,7 @@ class Penalty(Callback):
     def _stop_watching(self) -> None:
         if self._watch:
             self._watch.remove()
+            self._terms.discard()
             self._watch = None
 
 

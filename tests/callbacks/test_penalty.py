@@ -19,8 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from training import Steps, loader, small_cnn, trainer
 
-from lipreg import DARC1Mixin, JacobianMixin, L2Mixin, LCNNMixin
-from lipreg.callbacks.penalty import Penalty
+from lipreg import DARC1Mixin, JacobianMixin, L2Mixin, LCNNMixin, Penalty
 from lipreg.functional import jacobian_forward
 
 WEIGHTS = {"l2": 0.01, "darc1": 0.02, "lcnn": 0.03, "jacobian": 0.2}
@@ -85,7 +84,7 @@ def from_yaml(**options):
                 class_path: torch.amp.GradScaler
                 init_args: {device: cpu, init_scale: 64.0, growth_interval: 1}
           callbacks:
-            - class_path: lipreg.callbacks.penalty.Penalty
+            - class_path: lipreg.Penalty
               init_args: {module: net, jacobian: 0.2}
         """
     )
@@ -291,7 +290,7 @@ def test_a_network_may_be_idle_in_some_steps_but_not_in_silence_for_an_epoch(rec
     def fit(first):
         model = calling(lambda m, x: m.late(m.net(x)) if m.global_step >= first else m.net(x))
         model.late = nn.Tanh()
-        gradients(model, Penalty(jacobian=0.1, module="late"))
+        gradients(model, Penalty(jacobian=0.1, module="late", jacobian_every_n_steps=3))
         return any("does not call late" in str(warning.message) for warning in recwarn)
 
     assert not fit(first=2)
