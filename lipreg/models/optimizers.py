@@ -44,7 +44,7 @@ class MuonWithAdamW(Optimizer):
     """
 
     def __init__(self, model: nn.Module, lr: float = 1e-3, weight_decay: float = 0.0) -> None:
-        outer = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+        outer: list[nn.Module] = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
         if head := last_dense_layer(model):
             outer.append(head)
         hidden = set(penalized_weights(model)) - set(nn.ModuleList(outer).parameters())
