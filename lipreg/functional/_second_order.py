@@ -179,11 +179,15 @@ class _BatchNorm(_Rule):
 
 
 class _PiecewiseLinear(_Rule):
-    """The derivative for `x` is zero. Autograd fills a tensor with those zeros, and adds it to the loss's gradient."""
+    """The derivative for `x` is zero. Autograd fills a tensor with those zeros, and runs backward on it."""
 
     @classmethod
     def suits(cls, node: Any, value: Tensor) -> bool:
         return is_large(value)
+
+    @staticmethod
+    def forward(ctx: Any, constants: tuple[Tensor, list[Any]], *tensors: Tensor) -> Tensor:
+        return _Rule.forward(ctx, constants, *tensors[1:])  # no derivative reads `g`, so it is not kept
 
 
 class _ReLU(_PiecewiseLinear):
@@ -191,7 +195,7 @@ class _ReLU(_PiecewiseLinear):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, aten.threshold_backward(grads[0], ctx.saved_tensors[1], 0), None
+        return None, aten.threshold_backward(grads[0], ctx.saved_tensors[0], 0), None
 
 
 class _LeakyReLU(_PiecewiseLinear):
@@ -200,7 +204,7 @@ class _LeakyReLU(_PiecewiseLinear):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, aten.leaky_relu_backward(grads[0], ctx.saved_tensors[1], *ctx.settings, False), None
+        return None, aten.leaky_relu_backward(grads[0], ctx.saved_tensors[0], *ctx.settings, False), None
 
 
 class _MaxPool(_PiecewiseLinear):
@@ -208,7 +212,7 @@ class _MaxPool(_PiecewiseLinear):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        positions = ctx.saved_tensors[1]
+        (positions,) = ctx.saved_tensors
         return None, grads[0].flatten(-2).gather(-1, positions.flatten(-2)).view(positions.shape), None
 
 
