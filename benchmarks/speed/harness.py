@@ -3,14 +3,13 @@
 Every module of this package that has a ``rows()`` generator of `Row` adds to the benchmark.
 """
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 Seconds = Mapping[str, float]
 Contenders = Mapping[str, Callable[[], object]]
@@ -20,7 +19,7 @@ SHORTEST_TURN = 0.02  # seconds; faster calls are repeated, so that the clock's 
 
 @dataclass(frozen=True)
 class Target:
-    """A figure computed from one round's timings, and the limit that its median should meet."""
+    """A figure computed from the contenders' costs, and the limit that it should meet."""
 
     label: str
     figure: Callable[[Seconds], float]
@@ -47,56 +46,7 @@ def adds(to: str, at_most: float | None = None) -> Target:
     return Target(f"added to {to}", lambda s: s["lipreg"] / s[to] - 1, at_most=at_most, format="{:.1%}")
 
 
-@dataclass(frozen=True)
-class Row:
-    """One comparison.
-
-    Attributes:
-        work: The feature and the interface that it is called through.
-        case: The model or data.
-        contenders: Builds the callables to time, by name; one is named ``"lipreg"``. Called only if the row is run.
-        targets: The figures to report.
-        rounds: The least number of turns for each contender. Quick rows get more.
-        warm_up: Whether to call each contender untimed first, and once more to measure its memory.
-    """
-
-    work: str
-    case: str
-    contenders: Callable[[], Contenders]
-    targets: tuple[Target, ...]
-    rounds: int = 5
-    warm_up: bool = True
-
-
-@dataclass(frozen=True)
-class Timings:
-    """Seconds per call in each round, and the peak of tensor memory that one call allocates, in bytes."""
-
-    rounds: list[Seconds]
-    memory: Mapping[str, int]
-
-    def quartiles(self, figure: Callable[[Seconds], float]) -> list[float]:
-        values = [figure(seconds) for seconds in self.rounds]
-        return statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
-
-
-def measure(row: Row, budget: float) -> Timings:
-    """Run the row's contenders in turns, in alternating order, for about ``budget`` seconds."""
-    contenders = row.contenders()
-    repeats = dict.fromkeys(contenders, 1)
-    if row.warm_up:
-        for name, call in contenders.items():
-            call()
-            repeats[name] = max(1, round(SHORTEST_TURN / _time(call, 1)))
-    rounds: list[Seconds] = []
-    order, deadline = list(contenders), time.perf_counter() + budget
-    while len(rounds) < row.rounds or time.perf_counter() < deadline:
-        rounds.append({name: _time(contenders[name], repeats[name]) for name in order})
-        order.reverse()
-    return Timings(rounds, {name: _peak_memory(call) for name, call in contenders.items() if row.warm_up})
-
-
-def _time(call: Callable[[], object], repeats: int) -> float:
+def seconds_per_call(call: Callable[[], object], repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         call()
@@ -105,8 +55,45 @@ def _time(call: Callable[[], object], repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _peak_memory(call: Callable[[], object]) -> int:
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
-    return max(accumulate((event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())), initial=0))
+@dataclass(frozen=True)
+class Row:
+    """One comparison.
+
+    Attributes:
+        work: The feature.
+        case: The model or data, and the interface.
+        contenders: Builds the callables to time, by name. Called only if the row is run.
+        targets: The figures to report.
+        rounds: The number of turns for each contender. A quick row that warms up gets more.
+        warm_up: Whether to call each contender untimed first.
+        meter: Measures the cost of one call.
+    """
+
+    work: str
+    case: str
+    contenders: Callable[[], Contenders]
+    targets: tuple[Target, ...]
+    rounds: int = 5
+    warm_up: bool = True
+    meter: Callable[[Callable[[], object], int], float] = seconds_per_call
+
+
+def measure(row: Row, budget: float) -> list[Seconds]:
+    """Run the row's contenders in turns, and return each round's costs. The order changes from round to round."""
+    contenders = row.contenders()
+    repeats = dict.fromkeys(contenders, 1)
+    if row.warm_up:
+        for name, call in contenders.items():
+            call()
+            repeats[name] = max(1, round(SHORTEST_TURN / seconds_per_call(call, 1)))
+    rounds: list[Seconds] = []
+    order, deadline = list(contenders), time.perf_counter() + budget * row.warm_up
+    while len(rounds) < row.rounds or time.perf_counter() < deadline:
+        rounds.append({name: row.meter(contenders[name], repeats[name]) for name in order})
+        random.Random(len(rounds)).shuffle(order)
+    return rounds
+
+
+def mean(rounds: list[Seconds]) -> Seconds:
+    """Means and not medians, so that a rare, costly step counts in full."""
+    return {name: statistics.fmean(each[name] for each in rounds) for name in rounds[0]}
