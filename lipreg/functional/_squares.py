@@ -6,16 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lipreg.functional._tensors import is_large, sum_of_squares
-
-
-def accumulating_pass() -> int | None:
-    """The number of the running backward pass, if it fills every leaf's ``.grad``, as ``autograd.grad`` does not."""
-    return torch._C._current_graph_task_id() if torch.autograd._is_checkpoint_valid() else None
-
-
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    """Whether a hook reads the tensor's gradient, before or after it is accumulated."""
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+from lipreg.internals.torch import accumulating_pass, has_gradient_hooks
 
 
 class SumOfSquares(torch.autograd.Function):

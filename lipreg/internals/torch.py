@@ -76,3 +76,13 @@ def _raw_saved_names(kind: type) -> list[str]:
 def schema_of(target: Any) -> Any:
     """The ATen schema of a graph node's target, or ``None``."""
     return getattr(target, "_schema", None)
+
+
+def accumulating_pass() -> int | None:
+    """The number of the running backward pass, if it fills every leaf's ``.grad``, as ``autograd.grad`` does not."""
+    return torch._C._current_graph_task_id() if torch.autograd._is_checkpoint_valid() else None
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether a hook reads the tensor's gradient, before or after it is accumulated."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
