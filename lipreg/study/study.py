@@ -167,7 +167,7 @@ class Study:
         if not isinstance(self.source, str | os.PathLike):
             return {}
         path = Path(self.source).expanduser()
-        return {"source": str(path.absolute() if path.is_file() else self.source)}
+        return {"source": str(path.absolute() if path.suffix else self.source)}
 
     @property
     def _source_name(self) -> str:

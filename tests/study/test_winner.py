@@ -99,6 +99,13 @@ def test_a_study_that_keeps_no_model_says_so(tiny):
         predict(results.path, np.zeros((1, 6)))
 
 
+def test_renamed_classes_reach_the_model_of_a_finished_study(tiny):
+    x, y = tiny().source
+    for names in (["a", "b"], ["no", "yes"]):
+        tiny(source=(x, np.array(names)[y]), methods=[], seeds=1).run("out", workers=1)
+    assert set(predict("out", x)["prediction"]) == {"no", "yes"}
+
+
 def test_a_lost_model_is_made_again_and_damaged_weights_are_named(tiny):
     study = tiny(methods=[], seeds=1)
     model = study.run("out", workers=1).path / MODEL_FILE
