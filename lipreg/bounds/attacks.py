@@ -71,7 +71,8 @@ def attack(
         tensor([0.6000, 0.8000], dtype=torch.float64)
     """
     p, steps, rivals = as_order(p), whole_number("steps", steps), whole_number("rivals", rivals)
-    radii, points = [], []
+    radii: list[Tensor] = []
+    points: list[Tensor] = []
     with inspecting(model):
         for call, targets in labelled_batches(model, loader, input_name):
             search = _Search(_Classifier(model, call, features), targets, p)

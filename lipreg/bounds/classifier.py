@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -17,6 +20,9 @@ def labelled_batches(model: nn.Module, loader: Iterable[Any], input_name: str | 
     """Each batch as a `prepared` call and its targets."""
     call = None
     for batch in loader:
+        if isinstance(batch, tuple | list) and len(batch) > 1 and isinstance(batch[-1], list | np.ndarray):
+            with suppress(TypeError, ValueError):  # it may be something other than the targets, such as file names
+                batch = (*batch[:-1], torch.as_tensor(batch[-1]))
         call, targets = read_batch(model, batch, input_name)
         if targets is None:
             raise TypeError("The loader's batches must be (inputs, class indices), or mappings with `labels`.")

@@ -16,7 +16,7 @@ _DECADES = 50  # the cells reach 1e50, far beyond float32. A slope that still gr
 _TOLERANCE = 1e-4
 _ROUNDS = 40
 _MAX_CELLS = 2**16  # with more to halve, the result stays sound but is looser than the tolerance
-_ROUNDING = 1e-12
+_ROUNDING = 1e-7  # some of torch's derivatives have a float32 constant in them
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Margins:
         self.sources, self.from_probabilities, logits = network.sources, False, trace.output
         if last.operation in ("softmax", "log_softmax") and _spans_everything(last) and last.node:
             self.from_probabilities = last.operation == "softmax"
-            last, logits = last.inputs[0], last.node.all_input_nodes[0]
+            logits, last = last.node.all_input_nodes[0], last.inputs[0]
 
         rows, features = _head(last)
         start = network.steps[0]

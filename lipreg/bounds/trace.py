@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import OutputKind
+from torch.nn.functional import batch_norm
 
 from lipreg.bounds.inspection import DataAsCopy, copy_to, exporting
 from lipreg.bounds.resampling import NEAREST, SEPARABLE, blends, copies
@@ -20,12 +21,15 @@ from lipreg.norms import widened
 # These read the shape of their input, and none of its values.
 _SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "new_empty", "new_full", "new_ones", "new_zeros"}
 
-# The same values, in a form that has the true derivative and accepts any memory layout.
-_STAND_INS: dict[str, Callable[..., Tensor]] = {
+# The same values, in a form that has the true derivative, accepts any memory layout, and is quick under `torch.vmap`.
+_STAND_INS: dict[str, Callable[..., Any]] = {
     "aten.detach.default": lambda x: x,
     "aten.view.default": torch.reshape,
     "aten._unsafe_view.default": torch.reshape,
     "aten.copy.default": lambda target, source, non_blocking=False: source.expand_as(target),
+    "aten._native_batch_norm_legit_no_training.default": lambda x, weight, bias, mean, variance, momentum, eps: [
+        batch_norm(x, mean, variance, weight, bias, eps=eps)
+    ],
 }
 
 

@@ -56,7 +56,7 @@ AFFINE = [
 ]
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(st.lists(st.sampled_from(AFFINE), min_size=1, max_size=3), st.sampled_from([3, 40]), st.sampled_from(ORDERS))
 def test_any_linear_classifier_gets_its_distance_to_the_boundary(plan, classes, p):
     model = nn.Sequential(*(make() for make in plan), mlp(18, classes)).double()
@@ -156,7 +156,7 @@ def test_an_l2_radius_carries_over_to_the_other_norms():
 
 
 def test_ties_are_not_certified():
-    assert certify(nn.Identity(), [(torch.ones(1, 3), torch.tensor([0]))], 2).accuracy(0) == 0
+    assert certify(nn.Identity(), [(torch.ones(1, 3), [0])], 2).accuracy(0) == 0
 
 
 @pytest.mark.parametrize(

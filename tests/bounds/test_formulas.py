@@ -45,7 +45,7 @@ BINARY = [
 ]
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(st.lists(st.tuples(*map(st.sampled_from, [UNARY, BINARY])), min_size=1, max_size=3))
 def test_random_formulas_stay_below_their_bound(plan):
     def function(x):

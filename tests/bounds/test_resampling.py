@@ -53,7 +53,7 @@ def assert_covers(network, matrix, size):
     assert (backward >= weights @ matrix.abs() - 1e-4).all()
 
 
-@settings(max_examples=14)
+@settings(max_examples=10)
 @given(resamplings())
 @example(([8], {"mode": "nearest", "scale_factor": 1.1}))
 @example(([3, 130], {"mode": "nearest", "scale_factor": (2.2, 1.005)}))

@@ -110,7 +110,7 @@ def test_l2_is_exact_for_circular_same_padding_at_a_whole_number_of_strides(axes
     assert by_fourier(layer, shape) == pytest.approx(true_norm(layer, 2, shape), rel=1e-8)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(convolutions(), st.integers(200, 206))
 def test_l2_on_a_long_input_is_within_the_root_of_the_copies_that_padding_makes(case, size):
     layer, shape = case

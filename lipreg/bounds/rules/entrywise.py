@@ -7,6 +7,8 @@ import torch
 from lipreg.bounds.rules.operation import NoBound, Operation, rule
 from lipreg.bounds.steps import Activation, Mixture, Scale, Step
 
+IDENTITIES = {"alias", "clone", "detach", "_to_copy"}
+
 # The least and the greatest slope, rounded outwards.
 SLOPES = {
     "abs": (-1, 1),
@@ -87,7 +89,7 @@ def threshold(op: Operation) -> Step:
     return Activation(op.step(), 0, 1)
 
 
-@rule("alias", "clone", "detach", "_to_copy")
+@rule(*IDENTITIES)
 def identity(op: Operation) -> Step:
     return op.step()
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, fx
 
 from lipreg.bounds.intervals import Enclosure, slope_range
-from lipreg.bounds.rules.operation import Operation
+from lipreg.bounds.rules.entrywise import IDENTITIES
+from lipreg.bounds.rules.operation import Operation, arguments_in
 from lipreg.bounds.steps import Activation, Step, Unsupported
 from lipreg.bounds.trace import module_name
 
@@ -26,7 +27,7 @@ _BINARY |= {"max": _BINARY["maximum"], "min": _BINARY["minimum"]}
 # On either side of 0, these functions and their slopes are monotonic. The first kind have no bound by themselves.
 _STEEP = {"pow", "square", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p"}
 _GENTLE = {"abs", "asinh", "atan", "elu", "erf", "leaky_relu", "log_sigmoid", "relu", "sigmoid", "softplus"}
-_GENTLE |= {"tanh", "neg", "alias", "clone", "detach", "_to_copy"}
+_GENTLE |= {"tanh", "neg"}
 # These are flat outside of one interval, and straight within it.
 _CLAMPS: dict[str, Callable[[Operation], list[float]]] = {
     "hardsigmoid": lambda op: [-3, 3],
@@ -37,6 +38,7 @@ _CLAMPS: dict[str, Callable[[Operation], list[float]]] = {
     ),
 }
 _PERIODIC = {"sin", "cos"}
+_AFFINE = {"add", "sub", "rsub", "mul", "div", "neg", *IDENTITIES}  # wherever their own rules give a bound
 
 
 class Formulas:
@@ -53,20 +55,23 @@ class Formulas:
             return None
         self._entrywise[op.node] = op
         needed = isinstance(step, Unsupported) or not self._unbounded.isdisjoint(op.varying)
-        if not needed and len(op.varying) < 2:
-            return None
-        for variable, terms in self._formulas(op):
-            # The rules keep a gain for each entry, where an activation has only the largest.
-            if variable not in self._unbounded and (slopes := _slopes(variable, terms, _MAX_VARIANTS if needed else 1)):
-                op.depend_on(terms)
-                activation = Activation(self._steps[variable], *slopes)
-                activation.name, activation.operation = module_name(op.node), "entrywise"
-                return activation
-            if not needed:
-                return None
         if needed:
+            for variable, terms in self._formulas(op):
+                if variable not in self._unbounded and (activation := self._joined(variable, terms, _MAX_VARIANTS)):
+                    return activation
             self._unbounded.add(op.node)
+        elif len(op.varying) > 1 and (nearest := next(self._formulas(op), None)):
+            # The rules are exact for an affine formula, and keep a gain for each entry, where an activation has one.
+            return None if all(term.name in _AFFINE for term in nearest[1]) else self._joined(*nearest, max_variants=1)
         return None
+
+    def _joined(self, variable: fx.Node, terms: list[Operation], max_variants: int) -> Step | None:
+        if not (slopes := _slopes(variable, terms, max_variants)):
+            return None
+        terms[-1].depend_on(terms)
+        activation = Activation(self._steps[variable], *slopes)
+        activation.name, activation.operation = module_name(terms[-1].node), "entrywise"
+        return activation
 
     def _formulas(self, last: Operation) -> Iterator[tuple[fx.Node, list[Operation]]]:
         """Each tensor of which the result is an entrywise function, the nearest first, with the operations between."""
@@ -84,10 +89,8 @@ def _is_entrywise(op: Operation, step: Step) -> bool:
         return False
     if op.name in _BINARY:
         return "other" in op and "rounding_mode" not in op
-    if op.name in _STEEP:
-        return len(op.node.all_input_nodes) == 1
-    known = op.name in _GENTLE | _PERIODIC | _CLAMPS.keys()
-    return known and len(op.node.all_input_nodes) == 1 and not isinstance(step, Unsupported)
+    has_rule = op.name in _GENTLE | _PERIODIC | IDENTITIES | _CLAMPS.keys() and not isinstance(step, Unsupported)
+    return (has_rule or op.name in _STEEP) and len(arguments_in((op.node.args, op.node.kwargs))) == 1
 
 
 def _slopes(variable: fx.Node, terms: list[Operation], max_variants: int) -> tuple[float, float] | None:
@@ -98,8 +101,8 @@ def _slopes(variable: fx.Node, terms: list[Operation], max_variants: int) -> tup
         for name in ("self", "other")
         if op.name in _BINARY and not op.varies(name)
     }
-    table = torch.stack(torch.broadcast_tensors(torch.zeros(()), *constants.values()), -1)
-    table = table.reshape(-1, 1 + len(constants)).unique(dim=0)[:, 1:]
+    columns = torch.broadcast_tensors(torch.zeros(()), *constants.values())  # the zero gives a row if there is none
+    table = torch.stack([column.flatten() for column in columns], 1).unique(dim=0)[:, 1:]
     if len(table) > max_variants:
         return None
 
@@ -118,6 +121,8 @@ def _slopes(variable: fx.Node, terms: list[Operation], max_variants: int) -> tup
 
 
 def _unary(op: Operation, x: Enclosure) -> Enclosure:
+    if op.name in IDENTITIES:
+        return x
     function = op.function()
     if op.name in _PERIODIC:
         return x.then_periodic(function)

@@ -48,7 +48,7 @@ class Operation:
         self.result = torch.empty((), device=trace.device).expand(_first_result(node).shape if _is_real(node) else 0)
         schema = schema_of(node.target)
         defaults = {each.name: each.default_value for each in schema.arguments} if schema else {"self": None}
-        self._arguments = {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+        self._arguments: dict[str, Any] = {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
         self.untaken = set(filter(self.varies, self._arguments))
         self.applied: fx.Node | None = None
         self.transposed = False
