@@ -1,6 +1,5 @@
 """A model as a graph of ATen operations that mutate nothing."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -15,7 +14,7 @@ from torch.nn.functional import batch_norm
 from lipreg.bounds.inspection import DataAsCopy, copy_to, exporting
 from lipreg.bounds.resampling import NEAREST, SEPARABLE, blends, copies
 from lipreg.feeding import Call, output_of
-from lipreg.internals.torch import tree_leaves
+from lipreg.internals.torch import set_vmap_fallback_warning, tree_leaves
 from lipreg.norms import widened
 
 # These read the shape of their input, and none of its values.
@@ -47,9 +46,11 @@ def module_name(node: fx.Node) -> str:
 @contextmanager
 def vectorizing() -> Iterator[None]:
     """Silence `torch.vmap`'s advice on operations that it runs in a loop."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
+    set_vmap_fallback_warning(False)
+    try:
         yield
+    finally:
+        set_vmap_fallback_warning(True)
 
 
 def as_one_vector(result: Any) -> Tensor:

@@ -155,6 +155,14 @@ def test_an_l2_radius_carries_over_to_the_other_norms():
     torch.testing.assert_close((l1, linf), (l2, l2 / 4))
 
 
+def test_operations_with_no_batched_form_are_certified_in_silence(capfd):
+    model = nn.Sequential(nn.AdaptiveMaxPool1d(2), nn.Flatten())
+    assert certify(model, [(torch.tensor([[[1.0, 3, 0, 2]]] * 2), [0, 1])], "inf").radii.tolist() == pytest.approx(
+        [0.5, 0]
+    )
+    assert not capfd.readouterr().err
+
+
 def test_ties_are_not_certified():
     assert certify(nn.Identity(), [(torch.ones(1, 3), [0])], 2).accuracy(0) == 0
 
