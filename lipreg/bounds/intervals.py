@@ -107,7 +107,9 @@ def slope_range(function: Callable[[Enclosure, Tensor], Enclosure], variants: in
     edges = torch.cat([-powers.flip(0), powers.new_zeros(1), powers])
     low, high = edges[:-1].repeat(variants), edges[1:].repeat(variants)
     variant = torch.arange(variants).repeat_interleave(len(edges) - 1)
-    met, settled, far = powers[:0], [], 0.0
+    met = powers[:0]  # the least and the greatest slope met at single points, short of the outer cells
+    far = 0.0  # the steepest slope met in the outer cells
+    settled: list[Tensor] = []
     for round_ in range(_ROUNDS):
         middle = (low + high) / 2
         at_middle = torch.stack(slopes(middle, middle, variant))
@@ -117,7 +119,7 @@ def slope_range(function: Callable[[Enclosure, Tensor], Enclosure], variants: in
         far = max(far, at_middle.where(outer, 0).abs().max().item())
         met = torch.stack(torch.cat([met, at_middle[:, ~outer].flatten()]).aminmax())
         steepest = met.abs().max().item()
-        if round_ == 0 and far > 1e3 * steepest:
+        if round_ == 0 and far > 1e3 * steepest:  # plainly growing, so halving would be wasted
             return None
         least, greatest = slopes(low, high, variant)
         unsure = (least < met[0] - _TOLERANCE * steepest) | (greatest > met[1] + _TOLERANCE * steepest)
