@@ -141,7 +141,7 @@ def _lanczos(estimates: list[Estimate], weights: list[Tensor], steps: int, shake
 
     The scale is the size of the first product, so that no square overflows or underflows, whatever the weight's size.
     """
-    layers = [(e.operator, w.to(e.v.dtype)) for e, w in zip(estimates, weights, strict=True)]
+    layers = [(e.operator, e.operator.laid_out(w.to(e.v.dtype))) for e, w in zip(estimates, weights, strict=True)]
     us, vs = [estimate.u for estimate in estimates], [estimate.v for estimate in estimates]
     basis = vs[0].new_zeros(len(vs), steps, max(map(len, vs)))
     images, returns = vs[0].new_zeros(len(us), steps, max(map(len, us))), torch.zeros_like(basis)

@@ -89,6 +89,10 @@ class VectorOperator(Operator):
         """A cheaper operator with nearly the same l2 norm, for a convolution on a large or unknown input."""
         return self
 
+    def laid_out(self, weight: Tensor) -> Tensor:
+        """The weight in the memory order in which a run of products is quickest."""
+        return weight
+
     def as_dense(self) -> "Dense | None":
         """The product with one matrix that has the same singular values, if there is one."""
         return None

@@ -22,6 +22,7 @@ from .precision import at_least_single
 
 _AUDIT_STEPS = 12
 _AUDIT_SHAKE = 0.2
+_SMALL = 2**16  # a matrix with so few entries costs less in another layer's steps than in fewer steps of its own
 
 
 class Tracker:
@@ -123,8 +124,10 @@ class IterativeTracker(Tracker):
     def quick(cls, trackers: Sequence[Self], weights: Sequence[Tensor], previous: Tensor | None = None) -> Tensor:
         """The norms at each tracker's present effort."""
         estimates, by_steps = cls.estimates(trackers, weights), defaultdict(list)
-        for index, tracker in enumerate(trackers):
-            by_steps[tracker.steps].append(index)
+        most = max(tracker.steps for tracker in trackers)
+        for index, (tracker, weight) in enumerate(zip(trackers, weights, strict=True)):
+            rides_along = tracker.steps and weight.numel() <= _SMALL and not tracker.operator.spatial_axes
+            by_steps[most if rides_along else tracker.steps].append(index)
         norms: dict[int, Tensor] = {}
         for steps, indices in by_steps.items():
             if steps:
