@@ -10,6 +10,7 @@ from torch import nn
 
 from lipreg.checks import abridged
 from lipreg.feeding import Call
+from lipreg.internals.lightning import is_redirected
 from lipreg.layers import LocalHook, is_sharded, named_modules
 
 from .member import Member
@@ -60,13 +61,17 @@ class NetworkBound:
         return bool(moved)
 
     def _on_call(self, net: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if net not in self._graphs and not torch.compiler.is_exporting():
-            torch.compiler.disable(self._trace)(net, Call.of(net, args, kwargs).rows(slice(1)))
+        if net not in self._graphs and not torch.compiler.is_exporting() and not is_redirected(net):
+            torch.compiler.disable(self._trace)(net, args, kwargs)
 
-    def _trace(self, net: nn.Module, call: Call) -> None:
+    def _trace(self, net: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         from lipreg.bounds import WorstCase
 
-        graph, chosen = WorstCase(net, call, self._p), {member.parameter for member in self._members[net]}
+        call, chosen = Call.of(net, args, kwargs), {member.parameter for member in self._members[net]}
+        try:
+            graph = WorstCase(net, call.rows(slice(1)) if call.input.ndim > 1 else call, self._p)
+        except ValueError:  # the first axis need not be a batch: a convolution takes a lone image too
+            graph = WorstCase(net, call, self._p)
         names = {parameter: name for name, parameter in net.named_parameters()}
         if free := [names[weight] for weight in graph.weights if weight.requires_grad and weight not in chosen]:
             raise ValueError(f"{self._names[net]} has no bound while these weights train freely: {abridged(free, 4)}.")

@@ -59,6 +59,11 @@ def averaged_model(callback: Any) -> nn.Module | None:
     return callback._average_model
 
 
+def is_redirected(module: nn.Module) -> bool:
+    """Whether a call of the module would run a step method: under DDP, Lightning puts that in place of ``forward``."""
+    return getattr(vars(module).get("forward"), "__name__", None) == "wrapped_forward"
+
+
 def is_saving_checkpoint() -> bool:
     """Whether Lightning is collecting a checkpoint. It tells callbacks only afterwards or, for weights alone, never."""
     return any(frame.f_code.co_name == "dump_checkpoint" for frame, _ in traceback.walk_stack(inspect.currentframe()))

@@ -1,19 +1,19 @@
 """A hook that stays behind when its model is copied or pickled."""
 
-from collections.abc import Callable
 from typing import Any
-from weakref import WeakMethod
+from weakref import ref
 
 
 class LocalHook:
     """Calls a method while its object lives. A copy of the hook does nothing, so a copy of the model is plain."""
 
-    def __init__(self, method: Callable[..., Any] | None = None) -> None:
-        self._method = method and WeakMethod(method)
+    def __init__(self, method: Any = None) -> None:
+        self._owner = method and ref(method.__self__)  # torch.compile cannot trace a WeakMethod
+        self._function = method and method.__func__
 
     def __call__(self, *args: Any) -> Any:
-        method = self._method and self._method()
-        return method and method(*args)
+        owner = None if self._owner is None else self._owner()
+        return None if owner is None else self._function(owner, *args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return LocalHook, ()

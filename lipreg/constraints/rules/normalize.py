@@ -48,6 +48,8 @@ class Normalize(Rule):
                 f"{weights[0].dtype}: scaling them back and forth at each step would make them drift. Use mixed "
                 "precision, such as 'bf16-mixed', or a projection with p=2."
             )
+        if group.trackers[0].needs_size and group.members[0].is_relative:
+            norms = group.bounds  # the scale waits for the norm at the real input size, so the weights stay as they are
         _normalize(group, weights, norms, earlier=_gains(group, weights))
 
 

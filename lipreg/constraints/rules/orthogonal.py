@@ -1,5 +1,7 @@
 """Keep every singular value of a dense layer at the bound."""
 
+import math
+
 from torch import Tensor
 
 from lipreg.constraints.groups import Group
@@ -12,6 +14,8 @@ from .base import Rule
 class Orthogonal(Rule):
     def convert_gradient(self, member: Member, gradient: Tensor, weight: Tensor) -> None:  # type: ignore[override]
         """The optimizer sees only the part of the gradient that turns the weight."""
+        if gradient.is_sparse:  # that part is dense; orthogonalizing after the update removes the rest
+            return
         operator = member.tracker.operator
         with operator.editing(gradient) as matrix:
             remove_stretch_(matrix, operator.wide(weight), member.bound)
@@ -27,6 +31,7 @@ def _orthogonalize(group: Group, weights: list[Tensor], tolerance: float) -> Ten
     errors = []
     for member, weight in zip(group.members, weights, strict=True):
         with member.tracker.operator.editing(weight) as matrix:
-            errors.append(orthogonalize_(matrix, member.bound * group.margin, tolerance))
+            is_free = member.bound == math.inf
+            errors.append(0 if is_free else orthogonalize_(matrix, member.bound * group.margin, tolerance))
     group.replicas.share(weights)
     return group.bounds.new_tensor(errors)
