@@ -15,7 +15,7 @@ from lipreg.bounds.trace import Trace, further_inputs, vectorizing
 from lipreg.feeding import Call, output_of
 from lipreg.norms import Order, as_order
 
-_CHUNK = 2**18  # pairs of a sample and a class that are treated at a time
+_CHUNK = 2**18  # entries of a tensor that are treated at a time, so that it stays in the cache
 
 
 class Certificate(Radii):
@@ -102,6 +102,10 @@ class _Certifier:
             return self._trace.function(torch.float64, further)(x)
 
         x, further = copy_to(call.input, self._trace.device, torch.float64), further_inputs(call)
+        if not further:
+            chunk = max(1, _CHUNK // max(each.numel() for each in (x[0], *self._trace.results)))
+            with vectorizing():
+                return torch.vmap(self._trace.function(torch.float64), chunk_size=chunk)(x[:, None])
         axes = [0 if tensor.shape[:1] == x.shape[:1] else None for tensor in further]
         tensors = [tensor if axis is None else tensor[:, None] for tensor, axis in zip(further, axes, strict=True)]
         try:

@@ -118,10 +118,14 @@ class Trace:
         }
 
     @property
+    def results(self) -> list[Tensor]:
+        """Tensors without data that have the shape and type of the operations' results."""
+        return [y for y in tree_leaves([node.meta.get("val") for node in self.operations]) if isinstance(y, Tensor)]
+
+    @property
     def uses_half_precision(self) -> bool:
         """Whether any result has fewer than 32 bits, be it by the weights' type, a cast or autocast."""
-        results = tree_leaves([node.meta.get("val") for node in self.operations])
-        return any(isinstance(y, Tensor) and y.is_floating_point() and y.element_size() < 4 for y in results)
+        return any(y.is_floating_point() and y.element_size() < 4 for y in self.results)
 
     def state(self) -> dict[fx.Node, Any]:
         """The model's own weights, buffers and other tensors, as they are now."""
