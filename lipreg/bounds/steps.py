@@ -183,7 +183,9 @@ class Mixture(Step):
         if not 0 < unit < math.inf:
             return Ellipsoid(unit)
         radii = [change.radius / unit for change in changes]
-        pulled = self.backward(self.forward(*(x.full(radius) for x, radius in zip(self.inputs, radii, strict=True))))
+        # A gain enters squared, by Cauchy-Schwarz: (sum a g u)^2 <= (sum a g^2) (sum a u^2).
+        squares = [x.full(1) if c.gains is None else c.gains**2 for x, c in zip(self.inputs, changes, strict=True)]
+        pulled = self.backward(self.forward(*(radius * each for radius, each in zip(radii, squares, strict=True))))
         return Ellipsoid(unit * math.sqrt(sum(radius * peak(v) for radius, v in zip(radii, pulled, strict=True))))
 
     def has_true_adjoint(self) -> bool:

@@ -94,6 +94,7 @@ EXACT = {
     "average": nn.AvgPool2d(2, divisor_override=-1),
     "spreading_average": nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.AdaptiveAvgPool2d(7)),
     "sum": lambda x: x.sum((1, 3)),
+    "weighted_sum": lambda x: (x * constant(4, 5, 6)).sum(1),
     "blank": fill_a_blank,
     "view_of_changed_base": change_the_base_of_a_view,
     "group_sort": GroupSort(),
