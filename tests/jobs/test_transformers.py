@@ -1,10 +1,12 @@
 """The pretrained check's own jobs, on tiny random models."""
 
 import pytest
+import torch
 import transformers
+from training import assert_identical
 
 from benchmarks.pretrained import fine_tune_transformer, with_lora
-from lipreg import ComplexityMonitor, SpectralNormalization
+from lipreg import ComplexityMonitor, LipschitzProjection, SpectralNormalization
 from lipreg.huggingface import adapt
 
 TOKENS = [[1, 5, 2, 7, 3], [4, 4, 9, 1, 8], [6, 2, 2, 3, 9], [7, 1, 8, 5, 5]]
@@ -34,6 +36,20 @@ def test_fine_tuning_under_a_relative_bound(job, layers, loop):
     assert 0.97 < report.largest_share_of_bound < 1.01
     assert report.change_on_loading < 1e-6
     assert report.jacobian > 0
+
+
+def test_saving_and_resuming_do_not_change_how_an_adapter_trains():
+    def train(resume=None, **options):
+        torch.manual_seed(0)
+        model, rows, bound = distilbert_with_lora()
+        options |= {"use_cpu": True, "per_device_train_batch_size": 2, "learning_rate": 0.05}
+        callbacks = [adapt(LipschitzProjection(bound, 2, relative=True))]
+        arguments = transformers.TrainingArguments("run", **options)
+        transformers.Trainer(model, arguments, train_dataset=rows, callbacks=callbacks).train(resume)
+        return model
+
+    assert_identical(train(save_steps=1), whole := train(save_strategy="no"))
+    assert_identical(train("run/checkpoint-2", save_strategy="no"), whole)
 
 
 def test_the_monitor_logs_the_bounds_and_the_settled_norms():
