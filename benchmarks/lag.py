@@ -39,7 +39,11 @@ def cnn(width: int) -> nn.Module:
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.Flatten(), nn.Linear(64 * width, 10))
 
 
-MODELS = {"MLP": partial(mlp, 256), "CNN": partial(cnn, 16), "transformer": partial(Transformer, 96)}
+MODELS: dict[str, Callable[[], nn.Module]] = {
+    "MLP": partial(mlp, 256),
+    "CNN": partial(cnn, 16),
+    "transformer": partial(Transformer, 96),
+}
 METHODS: dict[str, Callable[..., Constraint]] = {
     "rescale": partial(project_after_step, bound=1.5, p=2),
     "clip": partial(project_after_step, bound=1.5, p=2, method="clip"),

@@ -16,6 +16,7 @@ VARIANTS = {
         {"bound": 0.6, "p": 2},
         {"bound": 0.6, "p": 2, "method": "clip"},
         {"bound": 0.8, "p": 2, "relative": True},
+        {"bound": 0.6, "p": 2, "method": "orthogonal", "strict": True},
     ],
     "SpectralNormalization": [{"scale": 0.8}, {"iterations": 1, "conv": "reshape"}],
     "ComplexityMonitor": [{}],

@@ -27,7 +27,7 @@ class Group:
         self.trackers: list[Any] = [member.tracker for member in members]
         self.tracking: Any = type(self.trackers[0])
         self._dtype, self._device = members[0].parameter.dtype, members[0].parameter.device
-        self.is_sharded = is_sharded(members[0].parameter)
+        self.names, self._is_sharded = [member.layer.name for member in members], is_sharded(members[0].parameter)
 
     @cached_property
     def bounds(self) -> Tensor:
@@ -43,7 +43,7 @@ class Group:
         """Yield the whole weights, once. Changes reach the parameters, and no graph that has saved them objects."""
         if self.members[0].layer.is_adapted:
             yield [member.layer.weight for member in self.members]
-        elif self.is_sharded:
+        elif self._is_sharded:
             with updating(self.members[0].parameter) as whole:
                 yield [self.members[0].layer.part(whole)]
         else:

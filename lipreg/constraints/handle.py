@@ -1,7 +1,5 @@
 """The handle on a constraint: when its rules act, what it reports, and what it stores."""
 
-import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -11,17 +9,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lipreg.checks import abridged
-from lipreg.layers import Replicas, all_layers, is_sharded, left_out, run_example, tied_outsiders
+from lipreg.layers import Layer, Replicas, all_layers, is_sharded, run_example
+from lipreg.norms import DivergenceWatch
 
 from . import settling, stored
-from .divergence import DivergenceWatch
 from .groups import Group, grouped
 from .member import Member
 from .membership import Membership
-from .network import NetworkBound
 from .settings import Settings
-
-_HEAVY = 4  # a first projection that shrinks a layer more than this many times is reported
+from .summary import summarize
 
 
 class Constraint:
@@ -36,11 +32,14 @@ class Constraint:
         self._fsdp_modules = [module for module in model.modules() if hasattr(module, "reshard")]
         self._reshard()
         members, self._obstacles = settings.members(model)
-        self._network = NetworkBound(model, members, settings, self._take_on) if settings.network else None
-        self._membership = Membership(model, self._network.members if self._network else members)
+        self._network = settings.layer_bounds(model, members)
+        self._membership = Membership(
+            model, [m for m in members if not self._network or m.layer in self._network.layers]
+        )
         self._replicas, self._watch = Replicas(), DivergenceWatch()
         self._groups: dict[tuple[Member, ...], list[Group]] = {}
         self._prepared: list[Member] = []  # whose rules have readied them for an update that has not ended yet
+        self._renew_bounds()
 
     def attach(
         self, optimizers: Iterable[Optimizer], example_input: Any = None, state: Mapping[str, Any] | None = None
@@ -54,7 +53,7 @@ class Constraint:
                 raise ValueError(f"No optimizer updates any of the layers to constrain: {names}.")
             if state:
                 self.load_state_dict(state)
-            self._membership.hooks += self._network.watch() if self._network else []
+            self._membership.hooks += self._network.watch(self._take_on) if self._network else []
             if example_input is not None and (self._network or any(each.tracker.needs_size for each in members)):
                 run_example(self._model, example_input)
             self.settle()
@@ -80,7 +79,7 @@ class Constraint:
         self._reshard()
         self._membership.hold(self._membership.trainable())
         self._prepared = []
-        self._settle_and_check(list(self._membership.held))
+        self._settle_and_check(self._held)
 
     @contextmanager
     def settled(self, copy: nn.Module | None = None) -> Iterator[list[Tensor]]:
@@ -93,7 +92,7 @@ class Constraint:
             The weights that settling changed. They change back, so clone what you keep of them.
         """
         self._reshard()
-        members = list(self._membership.held) if copy is None else self._twins(copy)
+        members = self._held if copy is None else self._twins(copy)
         with settling.undone_afterwards(members, lambda: self._settle_and_check(members)) as changed:
             yield changed
 
@@ -111,7 +110,7 @@ class Constraint:
     def abort(self) -> None:
         """Like `remove`, after an exception: it trusts no half-written state and waits for no other rank."""
         self._replicas.are_several = False
-        intact = [m for m in self._membership.held if m.layer.parameter is not None and not is_sharded(m.parameter)]
+        intact = [m for m in self._held if m.layer.parameter is not None and not is_sharded(m.parameter)]
         try:
             self._settle(intact)
         finally:
@@ -134,21 +133,7 @@ class Constraint:
 
     def summary(self) -> str:
         """What is constrained and what is not, and why."""
-        membership, reasons = self._membership, dict(self._obstacles)
-        for member in membership.members:
-            idle = "in no optimizer" if member.parameter.requires_grad else "frozen"
-            reasons[member.layer.name] = membership.waits_for(member) or idle
-        held = [member.layer for member in membership.held]
-        kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(layer.kind for layer in held).items()) or "none yet"
-        lines = [f"{self._settings.goal(membership.members)} on {len(held)} layer(s): {kinds}."]
-        lines += self._settings.remarks(list(membership.held))
-        if tied := tied_outsiders(self._model, held):
-            lines.append(f"Changed through a tie: {tied}.")
-        if free := left_out(self._model, held, reasons):
-            lines.append(f"Left free: {free}.")
-        if sum(bool(membership.members_of(optimizer)) for optimizer in membership.optimizers) > 1:
-            lines.append("The layers belong to several optimizers. To leave a GAN's generator free, pass `layers`.")
-        return "\n".join(lines)
+        return summarize(self._model, self._settings, self._membership, self._obstacles)
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs to go on as if it had not stopped: numbers and tensors only."""
@@ -163,6 +148,11 @@ class Constraint:
             if member.layer.name in layers:
                 member.load_state_dict(layers[member.layer.name])
 
+    @property
+    def _held(self) -> list[Member]:
+        """None once the constraint is detached, though `bounds` and `summary` still tell what was."""
+        return list(self._membership.held) if self._membership.optimizers else []
+
     def _before_forward(self, optimizer: Optimizer) -> None:
         """An optimizer such as LBFGS runs the model again in the middle of its update."""
         self._impose(self._prepared)
@@ -172,13 +162,15 @@ class Constraint:
         members = self._membership.updated_by(optimizer)
         used = [member for member in members if member.parameter.grad is not None]
         if self._network:
-            self._network.check_traced(used)
+            self._network.check_traced([member.layer for member in used])
         new, unsized = self._membership.hold(members), [member for member in used if member.tracker.needs_size]
-        if unsized:
-            self._membership.adopt_sizes(unsized, self._replicas, or_large=True)
+        if unsized:  # a convolution whose weight is used without calling its module is taken on large inputs
+            seen = self._replicas.pooled(self._membership.sizes.seen())
+            self._membership.adopt_sizes(unsized, {m.layer.name: seen.get(m.layer.name, []) for m in unsized})
         if new or unsized:
-            self._settle(list(self._membership.held) if self._network else list(dict.fromkeys(new + unsized)))
-        self._membership.adopt_new_sizes()
+            self._settle(self._held if self._network else list(dict.fromkeys(new + unsized)))
+        if news := self._membership.sizes.seen(news_only=True):
+            self._membership.adopt_sizes([member for member in self._held if not member.tracker.needs_size], news)
         if due := [member for member in used if member.rule.before_update and member not in self._prepared]:
             self._prepared += due
             for group in self._grouped(due):
@@ -187,8 +179,8 @@ class Constraint:
 
     def _after_update(self, optimizer: Optimizer) -> None:
         self._watch.count_step()
-        if self._network and self._settings.strict and self._network.update():
-            self._groups = {}
+        if self._settings.strict:
+            self._renew_bounds()
         held, members = self._membership.held, self._membership.updated_by(optimizer)
         self._impose(
             self._prepared or [m for m in members if m in held and not (m.rule.before_update or m.tracker.needs_size)]
@@ -198,7 +190,7 @@ class Constraint:
         self._share_statistics(members)
         for group in self._grouped(members):
             for weights in group.weights():
-                self._watch.record(group.members, group.rule.after_update(group, weights))
+                self._watch.record(group.names, group.rule.after_update(group, weights))
         self._prepared = []
 
     def _grouped(self, members: Sequence[Member]) -> list[Group]:
@@ -208,29 +200,29 @@ class Constraint:
             self._groups[key] = grouped(key, self._replicas)
         return self._groups[key]
 
-    def _take_on(self, members: Sequence[Member]) -> None:
-        """Hold members whose bounds have just become known."""
-        self._settle(self._membership.hold([member for member in self._membership.trainable() if member in members]))
+    def _take_on(self, layers: Sequence[Layer]) -> None:
+        """Hold the layers of a network that has just been traced."""
+        self._renew_bounds()
+        self._settle(self._membership.hold([m for m in self._membership.trainable() if m.layer in layers]))
+
+    def _renew_bounds(self) -> None:
+        if self._network:
+            self._network.update()
+            for member in self._membership.members:
+                if (bound := self._network.bounds.get(member.layer)) != member.asked:
+                    member.asked, self._groups = bound, {}
 
     def _settle_and_check(self, members: Sequence[Member]) -> None:
-        self._membership.adopt_sizes(members, self._replicas)
+        if members and self._membership.sizes.is_recording:
+            self._membership.adopt_sizes(members, self._replicas.pooled(self._membership.sizes.seen()))
         self._settle(members)
         self._watch.check()
 
     @torch.inference_mode(False)
     def _settle(self, members: Sequence[Member]) -> None:
-        if self._network and self._network.update():
-            self._groups = {}
+        self._renew_bounds()
         self._share_statistics(members)
-        first = {member for member in members if member.settled_as is None and self._settings.erases}
-        norms = settling.settle(members, self._replicas, self._watch)
-        excess = {m.layer.name: norm / m.bound for m, norm in norms.items() if m in first and m.bound}
-        if heavy := [f"{name} {ratio:.3g}x" for name, ratio in Counter(excess).most_common() if ratio > _HEAVY]:
-            warnings.warn(
-                f"The first projection shrank these layers heavily: {abridged(heavy, 6)}. "
-                "That erases what a trained model has learned: to fine-tune, use `relative=True`.",
-                stacklevel=2,
-            )
+        settling.settle(members, self._replicas, self._watch, warns=self._settings.erases)
 
     def _twins(self, copy: nn.Module) -> list[Member]:
         layers = {layer.name: layer for layer in all_layers(copy)}

@@ -21,23 +21,23 @@ class Member:
     """One layer under a constraint.
 
     Attributes:
-        asked: The bound as it was given, or NaN until the network's graph tells it.
+        asked: The bound as it was given, or None until the network's graph tells it.
         is_relative: Whether ``asked`` is a multiple of ``reference``.
         reference: The layer's norm at the start, once that has been taken.
         state: The rule's own numbers and tensors.
         withheld: The factor by which a convolution was shrunk while its input size was not known.
-        settled_as: The weight's fingerprint and the bound when it was last settled.
+        settled_as: The weight's fingerprint when it was last settled, and the bound that it then met on today's sizes.
     """
 
     layer: Layer
     rule: "Rule"
     tracker: Any
-    asked: float
+    asked: Any
     is_relative: bool = False
     reference: float | None = None
     state: dict[str, Any] = field(default_factory=dict)
     withheld: float | None = None
-    settled_as: tuple[float, float] | None = None
+    settled_as: tuple[float, float | None] | None = None
 
     @property
     def parameter(self) -> Tensor:

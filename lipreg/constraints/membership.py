@@ -1,8 +1,7 @@
 """Which of the chosen layers a constraint holds at each moment, and the hooks by which it learns of their updates."""
 
-import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -11,10 +10,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lipreg.checks import abridged
-from lipreg.layers import GradientHook, InputSizes, Replicas, claim, find_layers, release
+from lipreg.internals.optimizers import Action, around_updates
+from lipreg.layers import GradientHook, InputSizes, claim, find_layers, release
+from lipreg.norms import Size
 
 from .member import Member
-from .steps import Action, around_updates
 
 
 class Membership:
@@ -43,7 +43,6 @@ class Membership:
         while self.hooks:
             self.hooks.pop().remove()
         release(self)
-        self.held = {}
 
     __del__ = disband  # a constraint that is dropped with its optimizer must not go on converting gradients
 
@@ -77,29 +76,17 @@ class Membership:
                 self.hooks.append(GradientHook(member.layer, partial(convert, member)))
         return new
 
-    def adopt_sizes(self, members: Sequence[Member], replicas: Replicas, or_large: bool = False) -> None:
-        """Tell the trackers the input sizes that any rank has seen. The hooks only record them, as a weight must not
-        change in a forward pass. With ``or_large``, a convolution that was never called is taken on large inputs."""
-        convolutions = [
-            member for member in members if member.tracker.is_iterative and member.layer.operator.spatial_axes
-        ]
-        seen = replicas.pooled(self.sizes.seen()) if convolutions else {}
-        for member in convolutions:
-            if (or_large or member.layer.name in seen) and member.tracker.add_sizes(seen.get(member.layer.name, ())):
-                member.settled_as = member.settled_as and (member.settled_as[0], math.nan)
-
-    def adopt_new_sizes(self) -> None:
-        """Like `adopt_sizes`, for sizes that this rank has met since the last update."""
-        if news := self.sizes.seen(news_only=True):
-            for member in self.held:
-                if member.layer.name in news and not member.tracker.needs_size:
-                    member.tracker.add_sizes(news[member.layer.name])
+    def adopt_sizes(self, members: Sequence[Member], seen: Mapping[str, Sequence[Size]]) -> None:
+        """Tell the trackers their input sizes. The hooks only record, as no weight may change in a forward pass."""
+        for member in members:
+            if member.layer.name in seen and member.tracker.add_sizes(seen[member.layer.name]) and member.settled_as:
+                member.settled_as = member.settled_as[0], None
 
     def waits_for(self, member: Member) -> str | None:
         """What a member lacks before it can be held."""
         if nn.parameter.is_lazy(member.parameter):
             return "lazy, until its first update"
-        return "until the first forward pass shows the graph" if math.isnan(member.asked) else None
+        return "until the first forward pass shows the graph" if member.asked is None else None
 
     def _report_late_layers(self) -> None:
         if late := [layer for layer in find_layers(self._model) if layer.module not in self._known_modules]:

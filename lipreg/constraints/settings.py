@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args
 from torch import nn
 
 from lipreg.checks import abridged, number, one_of, whole_number
-from lipreg.layers import Footprints, Layer, Selectors, all_layers, as_selectors, choose_layers
-from lipreg.norms import Dense, IterativeTracker, Order, SoundTracker, Tracker, as_order, order_name
+from lipreg.layers import Layer, Selectors, all_layers, as_selectors, choose_layers, once_each
+from lipreg.norms import BlockTracker, IterativeTracker, Order, SoundTracker, Tracker, as_order, order_name
 
 from . import rules
 from .member import Member
@@ -21,9 +21,11 @@ ConvNorm = Literal["operator", "reshape"]
 
 
 class Settings(ABC):
-    """What both constraints are told. ``erases`` is whether a heavy first shrinking is probably a mistake."""
+    """What both constraints are told. ``erases`` is whether a heavy first shrinking is probably a mistake,
+    and ``goal`` starts the summary."""
 
     p = 2.0
+    goal = method = ""
     network: bool | str = False
     strict = erases = False
 
@@ -58,26 +60,22 @@ class Settings(ABC):
         if obstacles:
             warnings.warn(f"These layers cannot be constrained: {reasons}.", stacklevel=4)
         able = {layer: bound for layer, bound in chosen.items() if layer.name not in obstacles}
-        return [
-            Member(layer, *self._treatment(layer), bound, self.relative) for layer, bound in able.items()
-        ], obstacles
+        members = [Member(layer, *self._treatment(layer), bound, self.relative) for layer, bound in able.items()]
+        return members, obstacles
 
-    def remarks(self, held: Sequence[Member]) -> list[str]:
-        """Lines for the summary."""
-        return []
+    def layer_bounds(self, model: nn.Module, members: Sequence[Member]) -> Any:
+        """With ``network``, what will tell the members their bounds."""
+        if self.network:
+            from lipreg.bounds.layer_bounds import LayerBounds  # the tracer is slow to import
 
-    @abstractmethod
-    def goal(self, members: Sequence[Member]) -> str: ...
+            return LayerBounds(model, [member.layer for member in members], self.network, members[0].asked, self.p)
+        return None
 
     @abstractmethod
     def _treatment(self, layer: Layer) -> tuple[rules.Rule, Tracker]: ...
 
     def _obstacle(self, layer: Layer) -> str | None:
         return layer.obstacle()
-
-    def _amount(self, members: Sequence[Member]) -> str:
-        low, high = min(member.asked for member in members), max(member.asked for member in members)
-        return (f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}") + " times its start" * self.relative
 
 
 class ProjectionSettings(Settings):
@@ -101,26 +99,11 @@ class ProjectionSettings(Settings):
             raise ValueError(f"method='orthogonal' sets singular values, so it needs p=2, got p={p!r}.")
         if network and (relative or isinstance(bound, Mapping)):
             raise ValueError("With `network`, bound is one number, the network's constant, and cannot be relative.")
-
-    def goal(self, members: Sequence[Member]) -> str:
-        norm = order_name(self.p)
-        if self.network:
-            each = (
-                "" if any(math.isnan(m.asked) for m in members) else f", with norms of at most {self._amount(members)}"
-            )
-            whole = "the network" if self.network is True else f"each {self.network!r}"
-            return f"Projection keeps the {norm} constant of {whole} at most {self.bound:.4g}{each}"
-        verb = "every singular value at" if self.method == "orthogonal" else f"the {norm} norm at most"
-        return f"Projection keeps {verb} {self._amount(members)}"
-
-    def remarks(self, held: Sequence[Member]) -> list[str]:
-        clipped = [
-            m.layer.name for m in held if self.method == "orthogonal" and not isinstance(m.rule, rules.Orthogonal)
-        ]
-        lines = [f"Clipped, as they cannot be orthogonal: {abridged(clipped, 4)}."] if clipped else []
-        if self.network and any(member.layer.operator.statistics() for member in held):
-            lines.append("The constant holds in eval mode: in training, BatchNorm divides by each batch's deviation.")
-        return lines
+        kept = "every singular value at" if method == "orthogonal" else f"the {order_name(p)} norm at most"
+        whole = "the network" if network is True else f"each {network!r}"
+        self.goal = (
+            "Projection keeps " + (f"the constant of {whole} at most {self.bound:.4g}, with " if network else "") + kept
+        )
 
     def _treatment(self, layer: Layer) -> tuple[rules.Rule, Tracker]:
         operator: Any = layer.operator
@@ -136,8 +119,9 @@ class ProjectionSettings(Settings):
             return rules.ClipLines(), tracker
         if (dense := operator.as_dense()) is None or (self.method == "clip" and operator.spatial_axes):
             return rules.ClipKernel(), tracker
-        rule = rules.Orthogonal if self.method == "orthogonal" else rules.ClipMatrix
-        return rule(self.strict), IterativeTracker(dense)
+        if self.method == "clip":
+            return rules.ClipMatrix(self.strict), BlockTracker(dense)
+        return rules.Orthogonal(self.strict), IterativeTracker(dense)
 
 
 class SpectralSettings(Settings):
@@ -154,30 +138,10 @@ class SpectralSettings(Settings):
         super().__init__("scale", scale, layers, relative, below=math.inf)
         self.conv = one_of("conv", conv, get_args(ConvNorm))
         self.iterations = None if iterations is None else whole_number("iterations", iterations, 1, 64)
+        self.goal = "Spectral normalization keeps the " + "flattened weight's " * (conv == "reshape") + "l2 norm at"
 
     def choose(self, candidates: Sequence[Layer]) -> dict[Layer, float]:
-        """A tied weight can be normalized only once. A matrix and its transpose have one norm, so that serves both."""
-        chosen, taken = {}, Footprints()
-        for layer, scale in super().choose([each for each in candidates if not each.operator.is_diagonal]).items():
-            other = next(iter(taken.tied_to(layer)), None)
-            if other is None:
-                chosen[layer] = scale
-                taken.add(layer)
-            elif other.parameter is not layer.parameter:
-                raise ValueError(
-                    f"{other.name!r} and {layer.name!r} are two parameters in the same memory, which would be "
-                    "normalized twice. Tie them as one parameter, or use a projection with p=2."
-                )
-            elif {layer.operator, other.operator} != {Dense(0), Dense(1)} or scale != chosen[other]:
-                raise ValueError(
-                    f"{other.name!r} and {layer.name!r} apply one weight in different ways, so it has two norms. "
-                    "Select one of them with `layers`, or use a projection with p=2."
-                )
-        return chosen
-
-    def goal(self, members: Sequence[Member]) -> str:
-        norm = "l2 norm" if self.conv == "operator" else "flattened weight's l2 norm"
-        return f"Spectral normalization keeps the {norm} at {self._amount(members)}"
+        return once_each(super().choose([each for each in candidates if not each.operator.is_diagonal]))
 
     def _obstacle(self, layer: Layer) -> str | None:
         if layer.is_adapted:

@@ -7,24 +7,31 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from lipreg.checks import abridged
 from lipreg.layers import Replicas, local_part
-from lipreg.norms import fingerprint
+from lipreg.norms import DivergenceWatch, fingerprint
 
-from .divergence import DivergenceWatch
 from .groups import Group, grouped
 from .member import Member
 
 
-def settle(members: Sequence[Member], replicas: Replicas, watch: DivergenceWatch) -> dict[Member, float]:
-    """Settle the members that have changed since they last were. Return their norms as they were found."""
+def settle(members: Sequence[Member], replicas: Replicas, watch: DivergenceWatch, warns: bool) -> None:
+    """Settle the members that have changed since they last were. ``warns`` reports a heavy first shrinking."""
     found: dict[Member, float] = {}
+    first = [member for member in members if warns and member.settled_as is None and member.bound]
     for whole in grouped(members, replicas):
         for weights in whole.weights():
             settled = torch.tensor(list(map(_is_settled, whole.members, weights)), device="cpu")
             replicas.share([settled], weights[0].device)
             if due := {m: w for m, w, done in zip(whole.members, weights, settled.tolist(), strict=True) if not done}:
                 found |= _settle_group(Group(list(due), replicas), list(due.values()), watch)
-    return found
+    excess = sorted(((found.get(member, 0) / member.bound, member.layer.name) for member in first), reverse=True)
+    if heavy := [f"{name} {ratio:.3g}x" for ratio, name in excess if ratio > 4]:
+        warnings.warn(
+            f"The first projection shrank these layers heavily: {abridged(heavy, 6)}. "
+            "That erases what a trained model has learned: to fine-tune, use `relative=True`.",
+            stacklevel=2,
+        )
 
 
 @contextmanager
@@ -57,7 +64,7 @@ def _settle_group(group: Group, weights: list[Tensor], watch: DivergenceWatch) -
         member.withheld = None
     norms = group.tracking.converge(group.trackers, weights)
     group.replicas.share([norms])
-    watch.record(group.members, norms)
+    watch.record(group.names, norms)
     found = dict(zip(group.members, norms.tolist(), strict=True))
     for member, norm in found.items():
         if member.reference is None and (member.is_relative or not member.asked) and not member.tracker.needs_size:

@@ -15,7 +15,7 @@ AnyConvolution = _ConvNd
 
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
-set_vmap_fallback_warning = torch._C._functorch._set_vmap_fallback_warning_enabled
+set_vmap_fallback_warning = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 # Each of these treats a list of tensors in one call, which on a GPU is one kernel.
 foreach_abs_ = torch._foreach_abs_
@@ -61,7 +61,7 @@ def saved_by(node: Any, name: str) -> Any:
 
 def saves_through_hooks(node: Any) -> bool:
     """Whether an autograd node gets a saved tensor from a hook, as it does under activation checkpointing."""
-    for name in _raw_saved_names(type(node)):  # no `tree_leaves`: this runs for every node of a step's graph
+    for name in _raw_saved_names(node.__class__):  # no `tree_leaves`: this runs for every node of a step's graph
         saved = getattr(node, name)
         if any(each is not None and each.unpack_hook for each in (saved if isinstance(saved, tuple) else (saved,))):
             return True

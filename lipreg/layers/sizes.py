@@ -18,7 +18,8 @@ class InputSizes:
     """Records the spatial sizes that each convolution is called on, until removed."""
 
     def __init__(self, layers: Iterable[Layer]) -> None:
-        self._hooks = {layer: _Recorder(axes) for layer in layers if (axes := layer.operator.spatial_axes)}
+        self._hooks = {layer: _Recorder(layer.operator) for layer in layers if layer.operator.spatial_axes}
+        self.is_recording = bool(self._hooks)
         self._handles = [
             module.register_forward_pre_hook(hook, with_kwargs=True)
             for layer, hook in self._hooks.items()
@@ -31,9 +32,11 @@ class InputSizes:
         Args:
             news_only: Leave out the layers that have met no new size since the last call with this option.
         """
-        called = {layer: hook for layer, hook in self._hooks.items() if len(hook.sizes) > hook.reported * news_only}
+        called = {
+            layer: hook for layer, hook in self._hooks.items() if hook.sizes != (hook.reported if news_only else ())
+        }
         for hook in called.values() if news_only else ():
-            hook.reported = len(hook.sizes)
+            hook.reported = hook.sizes
         return {
             layer.name: [with_own_padding(layer.module, tuple(map(int, size))) for size in hook.sizes]
             for layer, hook in called.items()
@@ -48,15 +51,19 @@ class InputSizes:
 class _Recorder:
     """A forward pre-hook that refers to nothing else, so the model can be copied and pickled with it."""
 
-    def __init__(self, axes: int) -> None:
-        self.axes, self.reported = axes, 0
-        self.sizes: list[Size] = []
+    def __init__(self, convolution: Any) -> None:
+        self.axes, self.grows_with_size = convolution.spatial_axes, convolution.grows_with_size
+        self.sizes: tuple[Size, ...] = ()
+        self.reported: tuple[Size, ...] = ()
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_exporting():
-            size = tuple((args[0] if args else next(iter(kwargs.values()))).shape[-self.axes :])
-            if size not in self.sizes:
-                self.sizes.append(size)
+        if torch.compiler.is_exporting():
+            return
+        size = tuple((args[0] if args else next(iter(kwargs.values()))).shape[-self.axes :])
+        if self.grows_with_size:  # a maximum needs no comparison, which would make torch.compile specialize on the size
+            self.sizes = (tuple(max(lengths) for lengths in zip(size, *self.sizes or [size], strict=True)),)
+        elif size not in self.sizes:
+            self.sizes += (size,)
 
 
 def sized_operators(model: nn.Module, layers: Sequence[Layer], example_input: Any) -> list[Operator]:

@@ -2,10 +2,12 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
+
+from lipreg.norms import Dense
 
 from .layer import Layer
 from .sharding import is_sharded, local_part
@@ -44,6 +46,31 @@ def _footprint(layer: Layer) -> tuple[Hashable, range]:
     weight = layer.part(parameter.detach())
     last = sum((length - 1) * stride for length, stride in zip(weight.shape, weight.stride(), strict=True))
     return storage_of(weight), range(weight.data_ptr(), weight.data_ptr() + (last + 1) * weight.itemsize)
+
+
+def once_each(scales: Mapping[Layer, float]) -> dict[Layer, float]:
+    """One layer for each tied weight, since a weight can be normalized only once.
+
+    Raises:
+        ValueError: If that would not normalize the others too. It does for a matrix and its transpose.
+    """
+    chosen, taken = {}, Footprints()
+    for layer, scale in scales.items():
+        other = next(iter(taken.tied_to(layer)), None)
+        if other is None:
+            chosen[layer] = scale
+            taken.add(layer)
+        elif other.parameter is not layer.parameter:
+            raise ValueError(
+                f"{other.name!r} and {layer.name!r} are two parameters in the same memory, which would be normalized "
+                "twice. Tie them as one parameter, or use a projection with p=2."
+            )
+        elif {layer.operator, other.operator} != {Dense(0), Dense(1)} or scale != scales[other]:
+            raise ValueError(
+                f"{other.name!r} and {layer.name!r} apply one weight in different ways, so it has two norms. "
+                "Select one of them with `layers`, or use a projection with p=2."
+            )
+    return chosen
 
 
 _claims: WeakKeyDictionary[object, list[Layer]] = WeakKeyDictionary()

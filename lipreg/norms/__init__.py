@@ -1,8 +1,9 @@
 """The l1, l2 and l-infinity norm of one linear operator, exact or tracked as its weight moves."""
 
 from .arguments import padding_by_axis, per_axis, zero_padding
-from .clipping import clip_exactly_, clip_leading_, clip_whole_
+from .blocks import BlockTracker
 from .convolution import Convolution
+from .divergence import DivergenceWatch
 from .kernels import inner_product, sampled
 from .lanczos import Estimate, converge, estimate_l2, fingerprint, noise, refine
 from .operators import Dense, Diagonal, Gain, Operator, Size, VectorOperator, batch_norm_gain
@@ -13,40 +14,39 @@ from .sound import SoundTracker
 from .trackers import IterativeTracker, Tracker
 
 __all__ = [
-    "padding_by_axis",
-    "per_axis",
-    "zero_padding",
-    "clip_exactly_",
-    "clip_leading_",
-    "clip_whole_",
+    "NORMS",
+    "BlockTracker",
     "Convolution",
-    "inner_product",
-    "sampled",
+    "Dense",
+    "Diagonal",
+    "DivergenceWatch",
     "Estimate",
+    "Gain",
+    "IterativeTracker",
+    "Operator",
+    "Order",
+    "Size",
+    "SoundTracker",
+    "Tracker",
+    "VectorOperator",
+    "as_order",
+    "at_least_single",
+    "batch_norm_gain",
     "converge",
     "estimate_l2",
     "fingerprint",
+    "inner_product",
     "noise",
-    "refine",
-    "Dense",
-    "Diagonal",
-    "Gain",
-    "Operator",
-    "Size",
-    "VectorOperator",
-    "batch_norm_gain",
-    "NORMS",
-    "Order",
-    "as_order",
     "order_label",
     "order_name",
     "orthogonalize_",
+    "padding_by_axis",
+    "per_axis",
+    "refine",
     "remove_stretch_",
-    "at_least_single",
     "rounded_up",
+    "sampled",
     "widened",
     "without_autocast",
-    "SoundTracker",
-    "IterativeTracker",
-    "Tracker",
+    "zero_padding",
 ]

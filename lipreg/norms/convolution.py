@@ -93,12 +93,16 @@ class Convolution(VectorOperator):
         """The operator on an input no larger than it takes to come within 0.25% per axis of the l2 norm."""
         return self.at([axis.capped_size for axis in self.axes])
 
-    @override
-    def deciding_sizes(self, sizes: Iterable[Size]) -> tuple[Size, ...]:
+    @property
+    def grows_with_size(self) -> bool:
         """With zero padding, the matrix for a smaller input is part of that for a larger one. With other padding it is
         not, and a smaller input can have the larger norm."""
+        return self.padding_mode == "zeros" or not any(map(any, self.padding))
+
+    @override
+    def deciding_sizes(self, sizes: Iterable[Size]) -> tuple[Size, ...]:
         sizes = sorted(set(sizes))
-        if sizes and (self.padding_mode == "zeros" or not any(map(any, self.padding))):
+        if sizes and self.grows_with_size:
             return (tuple(map(max, zip(*sizes, strict=True))),)
         return tuple(sorted({self.at(size).capped(): size for size in sizes}.values()))
 

@@ -26,7 +26,7 @@ class SoundTracker(IterativeTracker):
     @classmethod
     def follow(cls, trackers: Sequence[Self], weights: Sequence[Tensor], bounds: Tensor | None = None) -> Tensor:  # type: ignore[override]
         limits = [0.0] * len(weights) if bounds is None else bounds.tolist()
-        norms = [tracker._proved(*pair) for tracker, *pair in zip(trackers, weights, limits, strict=True)]
+        norms = list(map(cls._proved, trackers, weights, limits))
         return cls.estimates(trackers, weights)[0].v.new_tensor(norms)
 
     @classmethod

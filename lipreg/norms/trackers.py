@@ -200,7 +200,7 @@ class IterativeTracker(Tracker):
 
 
 def _error(estimate: float, true: float, bound: float) -> float:
-    """An estimate's relative error. It does not count where the norm could rise four times as much and stay in bounds."""
+    """An estimate's relative error, or 0 where the norm could rise by four such errors and stay within the bound."""
     if true + 4 * abs(true - estimate) <= bound or true == estimate:
         return 0.0
     return abs(true - estimate) / max(true, estimate)

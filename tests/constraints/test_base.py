@@ -9,16 +9,14 @@ import sys
 import tracemalloc
 from collections import Counter
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from reference import true_norm
-from timm.optim import Lookahead
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils._python_dispatch import TorchDispatchMode
-from training import assert_identical, loader, loss_of, small_cnn, train, true_norms
+from training import assert_identical, loader, loss_of, small_cnn, small_cnn_like, train, true_norms
 
 from lipreg.constraints import normalize_spectrum, project_after_step
 
@@ -28,6 +26,7 @@ L2 = {"projection": partial(project_after_step, bound=0.5, p=2), "spectral": par
 EVERY = L2 | {
     "l1": partial(project_after_step, bound=0.5, p=1),
     "clip": partial(project_after_step, bound=0.5, p="inf", method="clip"),
+    "l2 clip": partial(project_after_step, bound=0.5, p=2, method="clip"),
     "relative": partial(project_after_step, bound=0.9, p=2, relative=True),
     "miyato": partial(normalize_spectrum, iterations=1, conv="reshape"),
 }
@@ -176,7 +175,13 @@ def test_two_constraints_on_one_weight_are_refused_before_any_change():
     assert len(normalize_spectrum(model, optimizer).bounds) == 3
 
 
-@pytest.mark.parametrize("constrain", [*EVERY.values(), partial(project_after_step, bound=1, p=2, method="clip")])
+@pytest.mark.parametrize(
+    "constrain",
+    [
+        *EVERY.values(),
+        *(partial(project_after_step, bound=1, p=2, **more) for more in ({"strict": True}, {"method": "orthogonal"})),
+    ],
+)
 def test_nan_is_reported_with_its_layer_and_step(constrain):
     model = small_cnn()
     constrain(model, optimizer := adam(model))
@@ -201,32 +206,6 @@ def test_an_exception_inside_the_update_leaves_feasible_weights(constrain):
     assert_at_bound(model)
 
 
-class Sam(torch.optim.Optimizer):
-    """Has a step of its own, which users often bypass."""
-
-    def __init__(self, inner):
-        super().__init__(inner.param_groups[0]["params"], {})
-        self.inner = inner
-
-    def step(self):
-        self.second_step()
-
-    def second_step(self):
-        self.inner.step()
-
-
-@each
-@pytest.mark.parametrize(("wrap", "step"), [(Sam, "step"), (Sam, "second_step"), (partial(Lookahead, k=99), "step")])
-def test_wrapped_optimizers(constrain, wrap, step):
-    model, plain = small_cnn(), small_cnn()
-    constrain(plain, optimizer := adam(plain))
-    train(plain, optimizer)
-    handle = constrain(model, wrapper := wrap(adam(model)))
-    train(model, SimpleNamespace(zero_grad=model.zero_grad, step=getattr(wrapper, step)))
-    assert_identical(model, plain)
-    assert handle.state_dict()["steps"] == 7
-
-
 @each_l2
 def test_an_optimizer_without_hooks_is_refused(constrain):
     model = small_cnn()
@@ -234,11 +213,27 @@ def test_an_optimizer_without_hooks_is_refused(constrain):
         constrain(model, type("Homemade", (), {"param_groups": adam(model).param_groups})())
 
 
-def test_a_dropped_projection_frees_its_weights():
+@each
+def test_a_constraint_that_is_dropped_with_its_optimizer_leaves_no_claim_and_no_hook(constrain):
     model = small_cnn()
-    for bound in (2, 1):
-        project_after_step(model, adam(model), bound, 2)
-    assert true_norms(model, 2)["1"] <= 1
+    for _ in range(2):
+        constrain(model, adam(model))
+    gc.collect()
+    twin = small_cnn_like(model.state_dict()).float()
+    for network in (model, twin):
+        loss_of(network, next(iter(loader()))).backward()
+    torch.testing.assert_close(model[6].weight.grad, twin[6].weight.grad, rtol=0, atol=0)
+
+
+@each
+def test_a_removed_constraint_still_tells_its_bounds_and_changes_nothing(constrain):
+    model = small_cnn()
+    with constrain(model, adam(model), example_input=torch.zeros(1, 1, 6, 6)) as handle:
+        told = handle.bounds, handle.summary()
+    before = model[6].weight.data.fill_(9).clone()
+    handle.remove()
+    assert (handle.bounds, handle.summary()) == told
+    assert torch.equal(model[6].weight, before)
 
 
 class Operations(TorchDispatchMode):

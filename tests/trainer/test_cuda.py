@@ -1,6 +1,7 @@
 """Every callback, mixin and measure on a GPU. Skipped without one."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -52,13 +53,13 @@ def test_a_cudnn_rnn(method):
 
 @each_constraint
 def test_a_step_does_not_wait_for_the_device(method):
-    if method.arguments.get("method") == "clip" and method.arguments["p"] == 2:
-        pytest.skip("a dense layer's eigendecomposition does wait")
+    if method.arguments.get("strict"):
+        pytest.skip("a proof after each step does wait")
     model, batch = small_cnn().cuda(), [tensor.cuda() for tensor in next(iter(loader()))]
     optimizer = torch.optim.SGD(model.parameters())
     (project_after_step if "bound" in method.arguments else normalize_spectrum)(model, optimizer, **method.arguments)
     try:
-        for mode in ("default", "error"):
+        for mode in ("default", "error"):  # the first step is audited, and the second is not
             torch.cuda.set_sync_debug_mode(mode)
             loss_of(model, batch).backward()
             optimizer.step()
@@ -85,3 +86,26 @@ def test_norms_bounds_and_certificates_are_as_on_the_cpu(p):
 
     model = small_cnn()
     assert measure(copy.deepcopy(model).cuda(), "cuda") == pytest.approx(measure(model, "cpu"), rel=1e-2, abs=1e-4)
+
+
+@pytest.mark.parametrize("constrain", [partial(project_after_step, bound=1, p=2), normalize_spectrum])
+def test_a_step_in_a_cuda_graph(constrain):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(36, 128), nn.ReLU(), nn.Linear(128, 3)).cuda()
+    batch, optimizer = [tensor.cuda() for tensor in next(iter(loader()))], torch.optim.SGD(model.parameters(), 0.5)
+
+    def step():
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        handle = constrain(model, optimizer)
+        for _ in range(3):
+            step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        step()
+    for _ in range(200):
+        graph.replay()
+    assert max(lipreg.layer_norms(model, 2).values()) == pytest.approx(1, rel=0.05)
+    handle.remove()

@@ -8,9 +8,10 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
-from methods import Penalized, each_constraint, each_method
+from methods import METHODS, Penalized, each_constraint, each_method
 from ranks import gathered, on_two_ranks
 from torch.distributed.fsdp import fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
 from training import Plain, Steps, loader, trainer
 
 from lipreg import ComplexityMonitor, LipschitzProjection, Penalty, SpectralNormalization, layer_norms
@@ -103,3 +104,25 @@ def test_ddp_spawn(monkeypatch):
     assert {"complexity/l2", "penalty/l2", "penalty/darc1", "penalty/lcnn", "penalty/jacobian"} <= set(
         spawning.callback_metrics
     )
+
+
+class UnrepeatableKernels(TorchDispatchMode):
+    """Adds a rounding error of each rank's own to every product, as cuDNN's kernels may."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function.overloadpacket.__name__ in ("convolution", "convolution_backward", "mm", "bmm", "mv", "dot"):
+            for tensor in filter(torch.is_tensor, result if isinstance(result, tuple) else [result]):
+                tensor.mul_(1 + 3e-7 * torch.randn_like(tensor))
+        return result
+
+
+def test_replicas_stay_identical_whatever_the_kernels_do():
+    def fit(method):
+        model = method.module()
+        torch.manual_seed(int(os.environ["LOCAL_RANK"]))
+        with UnrepeatableKernels():
+            trainer(*method.callbacks(), devices=2, strategy="ddp").fit(model, loader(64))
+        return weights(model.state_dict())
+
+    torch.testing.assert_close(*on_two_ranks(lambda: [fit(m) for m in METHODS if m.is_constraint]), rtol=0, atol=0)

@@ -9,13 +9,4 @@ from .normalize import Normalize
 from .orthogonal import Orthogonal
 from .rescale import Rescale
 
-__all__ = [
-    "ClipKernel",
-    "ClipLines",
-    "ClipMatrix",
-    "Normalize",
-    "Orthogonal",
-    "Rescale",
-    "Rule",
-    "ShrinkAdapter",
-]
+__all__ = ["ClipKernel", "ClipLines", "ClipMatrix", "Normalize", "Orthogonal", "Rescale", "Rule", "ShrinkAdapter"]

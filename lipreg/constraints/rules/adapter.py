@@ -6,10 +6,9 @@ The norm of ``W + t B A`` is convex in ``t``, so it lies below the chord from ``
 
 from torch import Tensor
 
-from lipreg.constraints.groups import Group
 from lipreg.layers import local_part
 
-from .base import Rule
+from .base import Group, Rule
 
 
 class ShrinkAdapter(Rule):
@@ -22,7 +21,7 @@ class ShrinkAdapter(Rule):
     def settle(self, group: Group, weights: list[Tensor], norms: Tensor) -> None:
         (member,) = group.members
         tracker = member.tracker.renewed(member.layer.operator)
-        frozen_norm = tracker.converge([tracker], [member.layer.frozen_weight])
+        frozen_norm = tracker.converge([tracker], [member.layer.frozen_weight])  # type: ignore[attr-defined]
         group.replicas.share([frozen_norm])
         if member.bound <= 1.0001 * frozen_norm.item():
             raise ValueError(

@@ -1,13 +1,15 @@
 """What a rule supplies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from lipreg.constraints.groups import Group
+from lipreg.constraints.member import Member
+
+__all__ = ["Group", "Member", "Rule"]
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,8 @@ class Rule(ABC):
     strict: bool = False
     is_approximate: bool = False
     stored: ClassVar[tuple[str, ...]] = ()
-    before_update: ClassVar[Callable[..., None] | None] = None
-    convert_gradient: ClassVar[Callable[..., None] | None] = None
+    before_update: ClassVar[Any] = None
+    convert_gradient: ClassVar[Any] = None
 
     @abstractmethod
     def after_update(self, group: Group, weights: list[Tensor]) -> Tensor:

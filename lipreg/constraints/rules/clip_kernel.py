@@ -4,10 +4,9 @@ brought down by the smallest change to the kernel that does it, and what then ex
 import torch
 from torch import Tensor
 
-from lipreg.constraints.groups import Group
 from lipreg.norms import inner_product, refine
 
-from .base import Rule
+from .base import Group, Rule
 
 _MOST_CUTS = 100
 

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from lipreg.constraints.groups import Group
 from lipreg.internals.torch import foreach_div, foreach_max, foreach_mul_
 
-from .base import Rule
+from .base import Group, Rule
 
 
 class ClipLines(Rule):

@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from lipreg.constraints.groups import Group
-from lipreg.constraints.member import Member
 from lipreg.internals.torch import foreach_copy_, foreach_div_, foreach_mul_
 from lipreg.norms import inner_product, sampled, without_autocast
 
-from .base import Rule
+from .base import Group, Member, Rule
 
 _REPLACED = 0.3  # SAM and Lookahead move a weight by less than this share, and it must keep its gain
 _LEAST_GAIN = 1e-12  # weight decay could take W further, to where its gradient overflows; N does not depend on it
@@ -23,14 +21,14 @@ _LEAST_GAIN = 1e-12  # weight decay could take W further, to where its gradient 
 class Normalize(Rule):
     stored = ("gain", "sample")
 
-    def convert_gradient(self, member: Member, gradient: Tensor, weight: Tensor) -> None:  # type: ignore[override]
+    def convert_gradient(self, member: Member, gradient: Tensor, weight: Tensor) -> None:
         """``G <- (G - <G, N> u v^T / c) * c / sigma``. Until a convolution's size is known, sigma is a constant."""
         if estimate := member.tracker.estimate:
             with without_autocast(weight):
                 estimate.add_direction_(gradient, inner_product(gradient, weight), -1 / member.bound)
         gradient.div_(member.state["gain"])
 
-    def before_update(self, group: Group, weights: list[Tensor]) -> None:  # type: ignore[override]
+    def before_update(self, group: Group, weights: list[Tensor]) -> None:
         gains = _gains(group, weights).unbind()
         foreach_copy_([member.state["gain"] for member in group.members], gains)
         foreach_mul_([member.state["sample"] for member in group.members], 0)  # if the update fails, this is W

@@ -4,15 +4,13 @@ import math
 
 from torch import Tensor
 
-from lipreg.constraints.groups import Group
-from lipreg.constraints.member import Member
 from lipreg.norms import orthogonalize_, remove_stretch_
 
-from .base import Rule
+from .base import Group, Member, Rule
 
 
 class Orthogonal(Rule):
-    def convert_gradient(self, member: Member, gradient: Tensor, weight: Tensor) -> None:  # type: ignore[override]
+    def convert_gradient(self, member: Member, gradient: Tensor, weight: Tensor) -> None:
         """The optimizer sees only the part of the gradient that turns the weight."""
         if gradient.is_sparse:  # that part is dense; orthogonalizing after the update removes the rest
             return

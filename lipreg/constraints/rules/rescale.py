@@ -2,9 +2,7 @@
 
 from torch import Tensor
 
-from lipreg.constraints.groups import Group
-
-from .base import Rule
+from .base import Group, Rule
 
 
 class Rescale(Rule):

@@ -1,4 +1,7 @@
-"""Running code around an optimizer's update, wherever forward and backward happen."""
+"""Running code around an optimizer's update, wherever forward and backward happen.
+
+It relies on how torch wraps ``step`` to run its hooks.
+"""
 
 import inspect
 from collections.abc import Callable

@@ -1,0 +1,84 @@
+"""Following a matrix's leading directions closely enough to clip them all.
+
+An update raises few singular values by much, so a large matrix is clipped within a block of directions that follows the
+weight. Audits set the size of that block, and clip exactly when too much has been missed.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .clipping import clip_exactly_, clip_leading_, clip_whole_
+from .lanczos import noise
+from .operators import Dense
+from .precision import at_least_single
+from .trackers import IterativeTracker
+
+_FEW_ROWS = 64  # up to here, clipping the whole matrix costs no more than a block does
+_ROWS_PER_STEP = 4  # the block's size, for each Lanczos step that the pace allows
+_TOLERATED = 0.01  # an audit leaves an excess of this share alone
+
+
+class BlockTracker(IterativeTracker):
+    """Beside its estimate, it keeps orthonormal rows that span the directions which last exceeded the bound."""
+
+    operator: Dense
+    block: Tensor | None = None
+
+    @classmethod
+    def clip_(cls, trackers: Sequence[Self], weights: Sequence[Tensor], bounds: Tensor) -> Tensor:
+        """Clip after an update. Return how much was taken from each weight, which is NaN for one that is not finite."""
+        taken: dict[int, Tensor] = {}
+        by_shape = defaultdict(list)
+        for index, (tracker, weight) in enumerate(zip(trackers, weights, strict=True)):
+            rows = min(tracker.operator.output_dimension(weight), tracker.operator.input_dimension(weight))
+            by_shape[(rows, 0) if rows <= _FEW_ROWS else (0, tracker._fit_block(weight, rows))].append(index)
+        for (_, block_size), indices in by_shape.items():
+            limits, blocks = torch.stack([bounds[i] for i in indices]), [trackers[i].block for i in indices]
+            with ExitStack() as edits:
+                matrices = [edits.enter_context(trackers[i].operator.editing(weights[i])) for i in indices]
+                amounts = clip_leading_(matrices, blocks, limits) if block_size else clip_whole_(matrices, limits)  # type: ignore[arg-type]
+            taken.update(zip(indices, amounts.unbind(), strict=True))
+        amounts = torch.stack([taken[index] for index in range(len(weights))])
+        if due := [
+            i for i, tracker in enumerate(trackers) if tracker.block is not None and tracker.pace.count_update()
+        ]:
+            norms = cls.audit([trackers[i] for i in due], [weights[i] for i in due])
+            table = torch.stack([norms, bounds[due], amounts[due]], 1).tolist()
+            for index, (norm, bound, amount) in zip(due, table, strict=True):
+                trackers[index].pace.adjust(miss=norm / bound - 1, drift=amount / 10, sample=[])
+                if norm / bound - 1 > _TOLERATED:
+                    trackers[index].clip_exactly_(weights[index], bound)
+        return amounts
+
+    def clip_exactly_(self, weight: Tensor, bound: float) -> float:
+        with self.operator.editing(weight) as matrix:
+            return clip_exactly_(matrix, bound)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"block": self.block}
+
+    def load_state_dict(self, state: Mapping[str, Any], weight: Tensor) -> None:
+        super().load_state_dict(state, weight)
+        block = state.get("block")
+        if block is not None and self.block is not None and block.shape == self.block.shape:
+            self.block.copy_(block)
+        else:
+            self.block = None if block is None else block.to(at_least_single(weight.dtype)).to(weight.device, copy=True)
+
+    def _fit_block(self, weight: Tensor, rows: int) -> int:
+        """Grow the block with random rows, or cut it, to the size that the pace calls for. Return that size."""
+        if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "l2 clipping of a wide layer adapts its effort as it goes, so no CUDA graph can hold it."
+            )
+        size = min(_ROWS_PER_STEP * max(2, self.steps), rows // 2)
+        if self.block is None or len(self.block) != size:
+            spanning = noise(size * rows, weight).view(size, rows)
+            spanning = spanning if self.block is None else torch.cat([self.block, spanning])[:size]
+            self.block = torch.linalg.qr(spanning.T).Q.T.contiguous()
+        return size
