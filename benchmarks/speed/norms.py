@@ -18,7 +18,7 @@ def response(operator: Convolution, weight: Tensor) -> tuple[Tensor, float]:
     """The matrices that lipreg bounds, for a square, undilated layer: the same folding and grid, but in float32."""
     (axis, _), stride = operator.axes, min(operator.stride[0], operator.kernel_size[0])
     kernel = nn.functional.pixel_unshuffle(nn.functional.pad(weight, [0, -axis.taps % stride] * 2), stride)
-    degree, points = kernel.shape[-1] - 1, axis.circular_embedding()[0]
+    degree, points = kernel.shape[-1] - 1, axis.circular_embeddings()[0].outputs
     grid = min(points or math.inf, max(1, 16 * degree))
     factor = 1 if grid == points else math.cos(math.pi * degree / (2 * grid)) ** -2
     return torch.fft.rfft2(kernel, (grid, grid)).flatten(2).permute(2, 0, 1), factor

@@ -76,7 +76,7 @@ class Pace:
         )
         self.sample, self.audited_at = sample, self.updates
         # A direction can grow unseen below the leading one. That is likely where entries move fast, and early on.
-        drift = max(miss / elapsed if drift is None else drift, moved / 8, 0.03 / (self.updates + 15))
+        drift = max(miss / elapsed if drift is None else drift, moved / 8, 20 * moved**2, 0.03 / (self.updates + 15))
         needed = sum(drift > effort.most_drift for effort in _LEVELS)
         if miss > _NOTABLE_MISS:
             needed = max(needed, self.level + (miss > _LARGE_MISS) + (miss > 2 * _LARGE_MISS))

@@ -100,12 +100,12 @@ class IterativeTracker(Tracker):
         previous: Tensor | None = None,
     ) -> Tensor:
         """``previous`` holds the norms before the update, for a caller who must not be given one that is too low."""
+        estimates = cls.estimates(trackers, weights)
         if weights[0].is_cuda and torch.cuda.is_current_stream_capturing():  # a graph replays one effort for ever
-            return refine(cls.estimates(trackers, weights), weights, trackers[0]._fixed_steps or _AUDIT_STEPS)
+            return refine(estimates, weights, trackers[0]._fixed_steps or _AUDIT_STEPS)
         due = [
             index for index, tracker in enumerate(trackers) if not tracker._fixed_steps and tracker.pace.count_update()
         ]
-        estimates = cls.estimates(trackers, weights)
         stale = [estimates[index].value(weights[index]) for index in due]
         norms = cls.quick(trackers, weights, previous)
         if due:

@@ -35,7 +35,8 @@ def test_neither_checkpoints_nor_validation_change_the_training(method, averaged
     trainer(*ours, saver, val_check_interval=2, **options).fit(watched, loader(40), loader(8))
     trainer(*callbacks(), **options).fit(unwatched, loader(40))
     assert_identical(watched, unwatched)
-    assert len(paths := list(Path("saved").iterdir())) == 11
+    paths = list(Path("saved").iterdir())
+    assert len(paths) == 11
     for path in paths:
         if (
             "relative" not in method.arguments or "0.ckpt" not in path.name

@@ -73,7 +73,7 @@ def test_a_layer_that_weight_decay_takes_to_nothing(name):
             optimizer.zero_grad()
             (0 * layer(torch.randn(2, 4))).sum().backward()
             optimizer.step()
-    assert true_norm(layer, 2, (4,)) == pytest.approx(name == "spectral", abs=1e-3)
+    assert true_norm(layer, 2, (4,)) == pytest.approx(float(name == "spectral"), abs=1e-3)
 
 
 EDITS = [

@@ -141,8 +141,8 @@ def test_lookahead_synchronizes_the_raw_weights_as_under_torchs_parametrization(
 @pytest.mark.parametrize("constrain", [partial(project_after_step, bound=1, p=2), normalize_spectrum])
 def test_timms_lookahead_which_runs_no_hooks_of_its_own_stays_within_the_bound(constrain):
     model, norms = network(), []
-    handle = constrain(model, lookahead := timm.optim.Lookahead(sgd(model), k=2))
+    handle = constrain(model, lookahead := timm.optim.Lookahead(inner := sgd(model), k=2))
     train(model, lookahead, after_step=lambda: norms.append(torch.linalg.matrix_norm(model[1].weight, 2).item()))
-    assert "lookahead_slow_buff" in lookahead.state[model[1].weight]
+    assert "lookahead_slow_buff" in inner.state[model[1].weight]
     assert 0.9 < min(norms) <= max(norms) < 1.01
     assert handle.state_dict()["layers"]["1"].get("gain", 3) > 2
