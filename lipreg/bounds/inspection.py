@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lipreg.feeding import Call
+from lipreg.internals.transformers import without_mixed_precision
 from lipreg.layers import evaluating
 
 
@@ -23,6 +24,7 @@ def inspecting(model: nn.Module) -> Iterator[None]:
     with (
         evaluating(model),
         plain_arithmetic(device),
+        without_mixed_precision(model),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         torch.compiler.set_stance("force_eager"),
     ):

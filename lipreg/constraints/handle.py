@@ -168,6 +168,7 @@ class Constraint:
             seen = self._replicas.pooled(self._membership.sizes.seen())
             self._membership.adopt_sizes(unsized, {m.layer.name: seen.get(m.layer.name, []) for m in unsized})
         if new or unsized:
+            self._renew_bounds()
             self._settle(self._held if self._network else list(dict.fromkeys(new + unsized)))
         if news := self._membership.sizes.seen(news_only=True):
             self._membership.adopt_sizes([member for member in self._held if not member.tracker.needs_size], news)
@@ -207,12 +208,14 @@ class Constraint:
 
     def _renew_bounds(self) -> None:
         if self._network:
-            self._network.update()
+            self._network.update(self._replicas)
             for member in self._membership.members:
                 if (bound := self._network.bounds.get(member.layer)) != member.asked:
                     member.asked, self._groups = bound, {}
 
     def _settle_and_check(self, members: Sequence[Member]) -> None:
+        if members == self._held:
+            self._renew_bounds()
         if members and self._membership.sizes.is_recording:
             self._membership.adopt_sizes(members, self._replicas.pooled(self._membership.sizes.seen()))
         self._settle(members)
@@ -220,7 +223,6 @@ class Constraint:
 
     @torch.inference_mode(False)
     def _settle(self, members: Sequence[Member]) -> None:
-        self._renew_bounds()
         self._share_statistics(members)
         settling.settle(members, self._replicas, self._watch, warns=self._settings.erases)
 

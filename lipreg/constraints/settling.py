@@ -40,7 +40,7 @@ def undone_afterwards(members: Sequence[Member], change: Callable[[], object]) -
 
     Afterwards the members' state is as it was. So is each weight, unless someone else wrote to it within the block.
     """
-    states = {member: member.state_dict() for member in members}
+    states = {member: (member.asked, member.state_dict()) for member in members}
     parameters = {parameter for member in members for parameter in member.layer.factors}
     originals = {local_part(parameter): local_part(parameter).clone() for parameter in parameters}
     marks: dict[Tensor, float] = {}
@@ -53,7 +53,8 @@ def undone_afterwards(members: Sequence[Member], change: Callable[[], object]) -
         for weight, original in originals.items():
             if weight not in marks or fingerprint(weight) == marks[weight]:
                 weight.copy_(original)
-        for member, state in states.items():
+        for member, (asked, state) in states.items():
+            member.asked = asked
             member.load_state_dict(state)
 
 

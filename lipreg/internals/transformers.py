@@ -2,10 +2,18 @@
 
 import inspect
 import traceback
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 TRAINING_LOOP = "_inner_training_loop"
+
+
+def without_mixed_precision(model: Any) -> AbstractContextManager[Any]:
+    """Give a model its own ``forward`` for a block. Accelerate, and so the Trainer, wraps that in autocast."""
+    own = vars(model).get("_original_forward")
+    return mock.patch.object(model, "forward", own) if own else nullcontext()
 
 
 def running_methods(trainer: Any) -> dict[str, dict[str, Any]]:

@@ -24,6 +24,13 @@ class Replicas:
             parts = message.split([tensor.numel() for tensor in tensors])
             foreach_copy_(list(tensors), [part.view(each.shape) for part, each in zip(parts, tensors, strict=True)])
 
+    def least(self, values: list[float], device: torch.device) -> list[float]:
+        """The smallest that any rank has of each value."""
+        if not self.are_several:
+            return values
+        dist.all_reduce(message := torch.tensor(values, dtype=torch.float64, device=device), dist.ReduceOp.MIN)
+        return message.tolist()
+
     def pooled(self, sizes: dict[str, list[Size]]) -> dict[str, list[Size]]:
         """The input sizes that any rank has seen."""
         if not self.are_several:
