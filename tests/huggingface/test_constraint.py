@@ -1,6 +1,7 @@
 """The constraints in Hugging Face's Trainer. Norms come from decompositions of the stored weights."""
 
 import copy
+import gc
 import os
 import pickle
 import shutil
@@ -24,6 +25,14 @@ from lipreg.huggingface import adapt
 X = torch.randn(16, 70, generator=torch.Generator().manual_seed(0))
 ROWS = [{"x": x, "labels": (x[0] > 0).long()} for x in X]
 STORED = Path(__file__).parent / "stored" / "format-1"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collection():
+    """Each `train` collects garbage, which would take most of the time if it had to search every imported module."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class Net(nn.Module):
@@ -294,6 +303,18 @@ def test_mixed_precision(constraint, precision):
     runner.train()
     assert precision == "bf16" or runner.accelerator.scaler.get_scale() < 2.0**127
     assert is_settled(runner.model.state_dict(), constraint)
+
+
+def test_a_network_bound_under_mixed_precision():
+    runner = trained(adapt(LipschitzProjection(0.25, 2, network=True)), bf16=True, num_train_epochs=1)
+    assert norms(runner.model.state_dict()) == pytest.approx({"hidden": 0.5, "head": 0.5}, rel=0.01)
+
+
+def test_its_hooks_do_not_break_a_compiled_graph():
+    runner = trainer(adapt(projection()), num_train_epochs=1)
+    runner.model.compile(backend="eager", fullgraph=True)
+    runner.train()
+    assert is_settled(runner.model.state_dict(), projection)
 
 
 def test_a_callback_that_is_added_later_and_copied_while_it_runs():
