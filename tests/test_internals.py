@@ -22,7 +22,7 @@ def test_a_modules_own_tables():
     assert private.own_parameters(layer) == {"weight": layer.weight, "bias": None}
     assert private.own_buffers(layer) == {"mask": layer.mask}
     assert private.forward_pre_hooks(layer) == [print]
-    assert private.explicit_padding(layer) == [2, 2, 1, 1]
+    assert private.explicit_padding(layer) == (2, 2, 1, 1)
     assert isinstance(nn.LazyConvTranspose3d(1, 1), private.AnyConvolution)
     assert isinstance(nn.SyncBatchNorm(1), private.AnyBatchNorm)
 
@@ -48,11 +48,12 @@ def test_autograds_nodes_and_passes():
     assert not private.saves_through_hooks(x.sin().grad_fn)
     assert private.saves_through_hooks(checkpoint(torch.sin, x, use_reentrant=False).grad_fn)
     assert not private.has_gradient_hooks(x)
-    x.register_hook(lambda gradient: passes.append(private.accumulating_pass()))
+    x.register_hook(torch.clone)
     assert private.has_gradient_hooks(x)
-    torch.autograd.grad(x.sum(), x)
+    (y := 2 * x).register_hook(lambda gradient: passes.append(private.accumulating_pass()))
+    torch.autograd.grad(y.sum(), x, retain_graph=True)
     for _ in range(2):
-        x.sum().backward()
+        y.sum().backward(retain_graph=True)
     assert passes[0] is None
     assert passes[2] > passes[1] >= 0
     assert private.schema_of(torch.ops.aten.relu.default).arguments[0].name == "self"

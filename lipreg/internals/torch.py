@@ -1,6 +1,6 @@
 """Private names of torch that have no public equivalent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -25,7 +25,6 @@ foreach_div = torch._foreach_div
 foreach_div_ = torch._foreach_div_
 foreach_max = torch._foreach_max
 foreach_mul_ = torch._foreach_mul_
-foreach_norm = torch._foreach_norm
 foreach_sqrt_ = torch._foreach_sqrt_
 
 
@@ -49,7 +48,7 @@ def recurrent_parameter_names(module: nn.Module) -> list[str]:
     return getattr(module, "_flat_weights_names", ["weight_ih", "weight_hh"])
 
 
-def explicit_padding(convolution: _ConvNd) -> list[int]:
+def explicit_padding(convolution: _ConvNd) -> Sequence[int]:
     """What a convolution passes to ``F.pad`` when its ``padding_mode`` is not zeros."""
     return convolution._reversed_padding_repeated_twice
 
