@@ -33,7 +33,10 @@ nav:
       - choosing-a-bound.md
   - Guides:
       - guides/fine-tuning.md
+      - guides/transformers.md
       - guides/wgan.md
+      - guides/whole-network.md
+      - guides/penalty-callback.md
       - guides/compare-regularizers.md
       - guides/certified-accuracy.md
   - Measuring:
@@ -44,6 +47,7 @@ nav:
       - data.md
       - models.md
       - studies.md
+      - predicting.md
       - benchmarks.md
       - results.md
       - speed.md

@@ -41,7 +41,7 @@ class CharacterModel(nn.Module):
 
 
 def language(strict: bool | None, width: int, steps: int) -> float:
-    """Held-out loss on the text of Python's built-in help, with AdamW at 0.03 on a cosine schedule, and a bound of 2."""
+    """Held-out loss on the text of Python's built-in help, with AdamW from 0.03 down a cosine, and a bound of 2."""
     symbols, text = torch.tensor(list("".join(topics.values()).encode())).unique(return_inverse=True)
     rows = text[: len(text) // (CONTEXT + 1) * (CONTEXT + 1)].view(-1, CONTEXT + 1)
     train, held_out = rows[: -len(rows) // 10], rows[-len(rows) // 10 :]

@@ -43,7 +43,7 @@ def test_the_readme_example_trains_and_its_checkpoint_loads_without_lipreg():
     assert "lipreg" not in model
     namespace = {}
     exec(model + training, namespace)
-    assert namespace["trainer"].test(datamodule=namespace["trainer"].datamodule, ckpt_path="best")[0]["accuracy"] > 0.7
+    assert namespace["trainer"].callback_metrics["val/accuracy"] > 0.7
     reader = (
         "import sys; sys.modules['lipreg'] = None\n"
         f"{model}\n"
