@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import Dataset, IterableDataset
 
 from lipreg.data.examples import Examples
-from lipreg.data.memory import require_memory
+from lipreg.data.memory import require_memory, require_memory_to_unzip
 from lipreg.data.targets import MAX_CLASSES
 
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -68,7 +68,7 @@ def _open_npz(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     if path.exists() and not zipfile.is_zipfile(path):
         raise ValueError(f"{path} is not an .npz archive, which is the only kind of file for arrays and images.")
     with np.load(path, allow_pickle=False) as archive:
-        require_memory(sum(member.file_size for member in archive.zip.infolist()), str(path))
+        require_memory_to_unzip(path)
         yield archive, {key.lower(): key for key in archive.files}
 
 

@@ -7,8 +7,9 @@ from itertools import compress
 import numpy as np
 import pandas as pd
 
+from lipreg.data.currencies import CURRENCY
 from lipreg.data.examples import Columns, Notation
-from lipreg.data.numbers import CURRENCY, DATE, MAY_BE_AMOUNT, days, parse_dates, parse_numbers
+from lipreg.data.numbers import DATE, MAY_BE_AMOUNT, days, parse_dates, parse_numbers
 from lipreg.data.targets import FEW_VALUES
 
 NO_LABEL = ("?", "na", "n/a", "nan", "null", "<na>", "#n/a")
@@ -22,7 +23,8 @@ _NO_VALUE = r"#N/A( N/A)?|#NA|-?1\.#(IND|QNAN)|-?(NaN|nan)|<NA>|N/A|n/a|NA|NULL|
 def tidy(cell: object) -> str:
     """Return a cell as text, with plain spaces and composed accents. ``1``, ``1.0`` and ``" 1"`` come out equal."""
     text = str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
-    return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", text)).split())
+    is_plain = text.isascii() and "\0" not in text
+    return " ".join((text if is_plain else _INVISIBLE.sub("", unicodedata.normalize("NFC", text))).split())
 
 
 def as_categories(column: pd.Series, *, literal: bool = False) -> pd.Series:
@@ -91,6 +93,8 @@ def _from_text(column: pd.Series, decimal: str, known: Notation | None) -> tuple
     counts = categories.value_counts(sort=False).set_axis(categories.cat.categories)
     counts = counts[~counts.index.str.lower().isin(_NO_NUMBER)]
     text, rows = pd.Series(counts.index, dtype=str), counts.to_numpy()
+    if known is None and len(text) and not text.str.contains("[0-9]").any():
+        return categories, Notation()
     remedy = ", or add the column to categorical or drop" if known is None else ""
     if 2 * rows[text.str.fullmatch(DATE)].sum() > rows.sum():
         values, notation = parse_dates(text, known or {})

@@ -2,6 +2,7 @@
 
 import gzip
 from pathlib import Path
+from zipfile import ZipFile
 
 import psutil
 
@@ -24,6 +25,12 @@ def require_memory(size: float, what: str, remedy: str = "Use fewer rows or colu
             f"{what} is too large: it needs about {size / 1e9:.3g} GB, and the limit is a quarter of the memory, "
             f"{limit / 1e9:.3g} GB. {remedy}"
         )
+
+
+def require_memory_to_unzip(path: Path) -> None:
+    """Raise a ValueError if the members of a zip archive are too large."""
+    with ZipFile(path) as archive:
+        require_memory(sum(member.file_size for member in archive.infolist()), str(path))
 
 
 def read_within_memory(path: Path) -> bytes:

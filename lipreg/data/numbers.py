@@ -2,9 +2,9 @@
 
 import pandas as pd
 
+from lipreg.data.currencies import CURRENCY, OTHER_CURRENCY
 from lipreg.data.examples import Notation
 
-CURRENCY = r"[A-Z]{0,2}[$£¥₠-₿]|EUR|USD|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|Rs\.?|kr\.?"
 _SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}"
 _YEAR_LAST = r"^([0-9]{1,2})[./-]([0-9]{1,2})[./-]([0-9]{4}|[0-9]{2})"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -12,7 +12,8 @@ _NAMED = rf"[0-9]{{1,2}}[ ./-]*{_MONTH}[ ,/-]*[0-9]{{2,4}}|{_MONTH}[ -](?:[0-9]{
 _YEAR_FIRST = r"[0-9]{4}[./-][0-9]{1,2}[./-][0-9]{1,2}|[12][0-9]{3}-(?:0[1-9]|1[0-2])"
 _TIME = r"[0-9]{1,2}:[0-9]{2}(?::[0-9.]+)?(?: ?[ap]m)?"
 DATE = rf"(?i)(?:{_YEAR_LAST}|{_YEAR_FIRST}|{_NAMED})(?:[T ,]+[0-9].*)?|{_TIME}"
-MAY_BE_AMOUNT = rf"(?i)^\W*[0-9]|[0-9][.,][0-9]|\b{_MONTH}[ -][0-9]"  # such as 5 ft 11, 2024-Q1 or Jan-24
+# Such as 5 ft 11, 2024-Q1, Jan-24 or ZAR 50. Some currencies' codes are also words or brands: TOP 10, AMD 5600.
+MAY_BE_AMOUNT = rf"^\W*(?:(?:{OTHER_CURRENCY}) ?-?)?[0-9]|[0-9][.,][0-9]|(?i:\b{_MONTH}[ -][0-9])"
 
 
 def parse_numbers(text: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series]:

@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from lipreg.checks import one_of
 from lipreg.data.arrays import read_samples
 from lipreg.data.batches import as_input
-from lipreg.data.examples import Examples
+from lipreg.data.examples import DECIMAL_MARKS, Examples
 from lipreg.data.features import ArrayEncoder, Standardizer, TableEncoder
 from lipreg.data.sources import TABLE_SUFFIXES, is_table
 
@@ -52,6 +53,7 @@ class Preprocessing:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         fields, target = state["encoder"], state["target"]
+        one_of("decimal", fields.get("decimal") or None, DECIMAL_MARKS)  # it becomes part of regular expressions
         kind = TableEncoder if "categories" in fields else ArrayEncoder
         fields = fields | {"standardize": fields["standardize"] and Standardizer(**fields["standardize"])}
         return cls(kind(**fields), state["classes"], target and Standardizer(**target))

@@ -11,7 +11,7 @@ from functools import partial
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
-from zipfile import BadZipFile, ZipFile
+from zipfile import BadZipFile
 
 import pandas as pd
 from charset_normalizer import from_bytes
@@ -20,7 +20,7 @@ from python_calamine import CalamineError
 
 from lipreg.data.columns import find_decimal_mark, tidy
 from lipreg.data.examples import Columns, Table
-from lipreg.data.memory import read_within_memory, require_memory
+from lipreg.data.memory import read_within_memory, require_memory, require_memory_to_unzip
 from lipreg.data.targets import FEW_VALUES
 
 _AS_WRITTEN = {"keep_default_na": False, "na_values": [""], "skip_blank_lines": False, "skipinitialspace": True}
@@ -67,8 +67,7 @@ def _find_header(rows: Iterable[Sequence[object]], wanted: list[str]) -> tuple[t
 
 
 def _read_workbook(path: Path, wanted: list[str]) -> pd.DataFrame:
-    with ZipFile(path) as archive:
-        require_memory(sum(member.file_size for member in archive.infolist()), str(path))
+    require_memory_to_unzip(path)
     sheets = pd.read_excel(path, None, header=None, dtype=object, engine="calamine", na_filter=False)
     headers = {name: _find_header(sheet.to_numpy(), wanted) for name, sheet in sheets.items()}
     best, *others = sorted(headers, key=lambda name: headers[name][0], reverse=True)

@@ -77,6 +77,8 @@ REFUSED = {
     "two currencies": (table(lambda i: f"{'$€'[i == 5]}{i}"), "row 7: '€5' cannot be read"),
     "a percent sign missing": (table(lambda i: f"{i}" + "%" * (i != 5)), "row 7: '5' cannot be read"),
     "feet and inches": (table(lambda i: f"{4 + i % 3} ft {i % 11} in"), "'4 ft 0 in' may be an amount"),
+    "a rare currency": (table(lambda i: f"ZAR {50 + i % 30}"), "row 2: 'ZAR 50' may be an amount or a code"),
+    "a local currency sign": (table(lambda i: f"Rp{50 + i % 30}"), "row 2: 'Rp50' may be an amount or a code"),
     "a day or a year": (table(lambda i: f"Jan-{1 + i % 28}"), "row 2: 'Jan-1' may be an amount"),
     "versions": (table(lambda i: ["1.2.10", "2.0.1", "beta"][i % 3]), "Column 'x', row 2: '1.2.10' cannot be read"),
     "no order shown": (table(lambda i: f"{1 + i % 12}/01/2024"), "row 3: '2/01/2024' .* any order"),
