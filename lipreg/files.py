@@ -16,8 +16,11 @@ _FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![0-9.,]*(?:[eE][+-]?[0-9]+)?\Z))")
 
 
 def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Write a file, text as UTF-8. If that fails or is killed midway, a file that was there stays as it was."""
-    path = Path(path).resolve()
+    """Write a file, text as UTF-8. If that fails or is killed midway, a file that was there stays as it was.
+
+    A link of that name is replaced and not followed: in a folder from elsewhere, it could point to any file.
+    """
+    path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid4().hex}.draft")
     try:

@@ -3,10 +3,9 @@
 import shlex
 import warnings
 from functools import partial
-from pickle import UnpicklingError
+from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -17,6 +16,7 @@ from lipreg.checks import number
 from lipreg.data import NoisyDataModule
 from lipreg.models.base import Architecture
 from lipreg.prediction import CHECKPOINT_KEY, describe
+from lipreg.prediction.stored import read_model_file
 
 
 def run(arguments: list[str]) -> int:
@@ -77,8 +77,8 @@ def _radii_to_certify(cli: LightningCLI) -> list[float]:
 
 def _load_weights(path: str, model: Architecture) -> None:
     try:
-        model.load_state_dict(torch.load(path, "cpu", weights_only=True)["state_dict"])
-    except (UnpicklingError, EOFError, LookupError, RuntimeError) as error:
+        model.load_state_dict(read_model_file(Path(path))[1])
+    except RuntimeError as error:
         raise ValueError(f"{path} is not a checkpoint of this {type(model).__name__}") from error
 
 

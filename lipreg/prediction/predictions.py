@@ -14,7 +14,7 @@ from lipreg.data.examples import DECIMAL_MARKS, column_names
 from lipreg.files import csv_text, write_whole
 from lipreg.prediction.stored import Builder, load_model
 
-_FEATURES_AT_ONCE = 2**18
+_FEATURES_AT_ONCE, _ROWS_AT_ONCE = 2**18, 1024  # with few features, the hidden layers set the memory
 
 
 def predict(
@@ -44,7 +44,7 @@ def predict(
     stored = load_model(model, network)
     preprocessing = stored.preprocessing
     samples, kept = preprocessing.read(rows, decimal, keep)
-    size = max(1, _FEATURES_AT_ONCE // math.prod(preprocessing.encoder.shape))
+    size = min(max(1, _FEATURES_AT_ONCE // math.prod(preprocessing.encoder.shape)), _ROWS_AT_ONCE)
     with torch.no_grad():
         parts = (samples[start : start + size] for start in range(0, len(samples), size))
         output = torch.cat([stored.forward(preprocessing.inputs(part)) for part in parts])
@@ -72,5 +72,5 @@ def write_predictions(
     if out.resolve() == Path(rows).expanduser().resolve():
         raise ValueError(f"{out} holds the new rows. Write the predictions to another file.")
     result = predict(model, rows, **options)
-    write_whole(out, csv_text(result))
+    write_whole(out.resolve(), csv_text(result))
     return result

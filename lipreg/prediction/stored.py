@@ -5,21 +5,24 @@ A study keeps both in one safetensors file. A ``lipreg fit`` checkpoint has the 
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
+from zipfile import BadZipFile
 
 import safetensors.torch
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lipreg import models
+from lipreg.checks import number
 from lipreg.data import NoisyDataModule
+from lipreg.data.memory import require_memory, require_memory_to_unzip
 from lipreg.data.preprocessing import Preprocessing
 from lipreg.files import write_whole
 from lipreg.models.base import Architecture
@@ -29,10 +32,12 @@ FORMAT = 1
 MODEL_FILE = "model.safetensors"
 CHECKPOINT_KEY = "lipreg_model"
 
-Builder = Callable[[tuple[int, ...], int | None], nn.Module]
-_SHIPPED = {
+Builder = Callable[..., nn.Module]  # called with the input shape and the number of classes
+ARCHITECTURES = {
     name: kind for name, kind in vars(models).items() if isinstance(kind, type) and issubclass(kind, Architecture)
 }
+
+_FAULTS = (AssertionError, AttributeError, LookupError, MemoryError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,10 @@ def describe(model: nn.Module, data: NoisyDataModule) -> dict[str, Any]:
         "temperature": float(getattr(getattr(model, "objective", None), "temperature", 1.0)),
     }
     name = type(model).__name__
-    if isinstance(model, Architecture) and _SHIPPED.get(name) is type(model):
+    if isinstance(model, Architecture) and ARCHITECTURES.get(name) is type(model):
         return description | {"architecture": name, "arguments": dict(model.hparams)}
     try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        with torch.random.fork_rng(devices=[]):
             return description | {"graph": trace(model, data.train[:BATCH][0])}
     except Exception as error:  # tracing runs the user's code
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
@@ -66,17 +71,18 @@ def describe(model: nn.Module, data: NoisyDataModule) -> dict[str, Any]:
 
 def save_model(path: str | os.PathLike[str], model: nn.Module, data: NoisyDataModule) -> None:
     """Write ``model``, with the preprocessing of the ``data`` that it was trained on, to a safetensors file."""
-    weights = {
-        name: value.cpu().clone(memory_format=torch.contiguous_format)  # the format has no shared or strided tensors
-        for name, value in model.state_dict().items()
-    }
-    write_whole(path, safetensors.torch.save(weights, {CHECKPOINT_KEY: json.dumps(describe(model, data))}))
+    write_whole(path, safetensors.torch.save(copy_weights(model), {CHECKPOINT_KEY: json.dumps(describe(model, data))}))
+
+
+def copy_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Return each weight in dense CPU memory of its own, as safetensors requires, also where the model ties two."""
+    return {name: value.to("cpu", copy=True).contiguous() for name, value in model.state_dict().items()}
 
 
 def load_model(source: str | os.PathLike[str], network: Builder | None = None) -> StoredModel:
     """Open a study's folder, its model file, or a checkpoint. Nothing that the file names is imported."""
     path = _model_file(Path(source).expanduser())
-    description, weights = _read(path)
+    description, weights = read_model_file(path)
     if not isinstance(description, dict):
         raise ValueError(f"{path} holds no preprocessing. A study and `lipreg fit` store it: train with one of them.")
     if (found := description.get("format")) != FORMAT:
@@ -84,12 +90,15 @@ def load_model(source: str | os.PathLike[str], network: Builder | None = None) -
     if network is None and not description.keys() & {"architecture", "graph"}:
         raise ValueError(f"{path} holds weights but no network. Give lipreg.predict its builder as network=.")
     try:
+        require_memory(
+            sum(value.nbytes for value in weights.values()), "The network", ""
+        )  # one may be an expanded view
         preprocessing = Preprocessing.from_state(description["preprocessing"])
         with torch.random.fork_rng(devices=[]):
             forward = _forward(description, weights, preprocessing, network)
-        return StoredModel(forward, preprocessing, description["temperature"])
-    except (LookupError, TypeError, ValueError, RuntimeError) as error:
-        fault = "does not fit the network" if network else "is damaged"
+        return StoredModel(forward, preprocessing, number("temperature", description["temperature"]))
+    except _FAULTS as error:
+        fault = "does not fit the network" if network else "is damaged or too large"
         raise ValueError(f"{path} {fault}: {type(error).__name__}: {error}") from error
 
 
@@ -100,12 +109,29 @@ def _forward(
         model = network(tuple(preprocessing.encoder.shape), len(preprocessing.classes or ()) or None)
         if weights.keys() != model.state_dict().keys():  # it was trained inside a Classifier
             weights = {name.removeprefix("network."): value for name, value in weights.items()}
-    elif "graph" in description:
-        return runner(description["graph"], weights)
-    else:
-        model = _SHIPPED[description["architecture"]](**description["arguments"])
-    model.load_state_dict(weights)
-    return model.eval()
+        model.load_state_dict(weights)
+        return model.eval()
+    if "graph" in description:
+        return runner(description["graph"], weights, preprocessing.encoder.shape)
+    # The arguments may ask for any width and depth, so the only memory that the layers get is the stored weights.
+    with torch.device("meta"), _AtMostTensors(2 * len(weights)):
+        model = ARCHITECTURES[description["architecture"]](**description["arguments"])
+    model.load_state_dict(weights, assign=True)
+    return model.float().eval()
+
+
+class _AtMostTensors(TorchFunctionMode):
+    """Stops the building of a model once its layers have made far more weights than there are to load."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.left = count
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.left -= func is torch.empty
+        if self.left < 0:
+            raise ValueError("its arguments describe more layers than it has weights for")
+        return func(*args, **kwargs or {})
 
 
 def _model_file(path: Path) -> Path:
@@ -113,24 +139,23 @@ def _model_file(path: Path) -> Path:
         return path
     if (path / MODEL_FILE).is_file():
         return path / MODEL_FILE
-    if not (manifest := path / "study.json").is_file():
+    if not (path / "study.json").is_file():
         raise FileNotFoundError(f"{path} is neither a study's folder nor a checkpoint file.")
-    try:
-        is_first_format = json.loads(manifest.read_bytes())["format"] == 1
-    except (ValueError, LookupError, TypeError) as error:
-        raise ValueError(f"{manifest} is damaged: {error}") from error
-    if is_first_format:
-        raise FileNotFoundError(f"{path} holds no model: a study of format 1 kept none. Run it in a new folder.")
-    raise FileNotFoundError(f"{path} holds no model yet. Run the study again to finish it.")
+    raise FileNotFoundError(
+        f"{path} holds no model: a study of format 1 kept none, nor does one that has not finished or has "
+        "keep_model=False. Run it again with this folder as its --out to get one."
+    )
 
 
-def _read(path: Path) -> tuple[Any, dict[str, Tensor]]:
+def read_model_file(path: Path) -> tuple[Any, dict[str, Tensor]]:
+    """Return the description, or None, and the weights of a safetensors file or a checkpoint."""
     try:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 description = json.loads((file.metadata() or {}).get(CHECKPOINT_KEY, "null"))
             return description, safetensors.torch.load_file(path)
+        require_memory_to_unzip(path)
         checkpoint = dict(torch.load(path, "cpu", weights_only=True))
         return checkpoint.get(CHECKPOINT_KEY), checkpoint.get("state_dict", {})
-    except (SafetensorError, UnpicklingError, EOFError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged, or is no model or checkpoint of plain weights.") from error
+    except (SafetensorError, UnpicklingError, BadZipFile, EOFError, *_FAULTS) as error:
+        raise ValueError(f"{path} is damaged or too large, or is no model or checkpoint of plain weights.") from error

@@ -15,11 +15,13 @@ from lipreg.study.methods import (
 from lipreg.study.network import OwnNetwork
 from lipreg.study.results import Results
 from lipreg.study.study import Study
+from lipreg.study.winner import StopAfter
 
 __all__ = [
     "Method",
     "OwnNetwork",
     "Results",
+    "StopAfter",
     "Study",
     "batch_norm",
     "default_methods",

@@ -10,6 +10,9 @@ from typing import Any
 from lipreg.checks import one_of
 from lipreg.files import write_whole
 from lipreg.norms import NORMS
+from lipreg.study.methods import from_plain
+from lipreg.study.plan import check_size
+from lipreg.study.scores import SCORES
 
 FORMAT = 2
 CONFIG_FILE = "model.yaml"
@@ -68,23 +71,29 @@ class Folder:
         if not self.holds_study:
             raise FileNotFoundError(f"{self.path} holds no study: it has no {self._manifest.name}")
         with _naming_damage(self._manifest):
-            manifest = _require({"format": int}, json.loads(self._manifest.read_bytes()))
+            manifest = _require({"format": int}, _read_json(self._manifest))
         if (found := manifest["format"]) not in (1, FORMAT):
             raise ValueError(f"{self._manifest} has format {found}, but this lipreg reads formats 1 to {FORMAT}")
         with _naming_damage(self._manifest):
             _require(_MANIFEST, manifest)
             shape = _SINCE_FORMAT_2 | ({"model": _MODEL} if "model" in manifest else {})
-            return _require(shape, _from_format_1(manifest) if found == 1 else manifest)
+            manifest = _require(shape, _from_format_1(manifest) if found == 1 else manifest)
+            settings = manifest["settings"]
+            for name in (manifest["score"], settings["select"], *settings["scores"]):
+                one_of("each score", name, tuple(SCORES))
+            check_size(from_plain(settings["methods"]), settings["noise"], settings["seeds"])
+        return manifest
 
     def records(self) -> dict[str, Record]:
         """The record of each run that has ended, by the run's name."""
         return {file.stem: _read_record(file) for file in self.path.glob("records/[!.]*.json")}
 
     def save(self, name: str, record: Record) -> None:
-        """Store a record, and any ``weights`` that are in it as files of their own."""
-        for stage, content in record.pop("weights", {}).items():
-            write_whole(self.weights(f"{name}-{stage}"), content)
         write_whole(self.path / "records" / f"{name}.json", json.dumps(record))
+
+    def save_weights(self, name: str, by_stage: Mapping[str, bytes]) -> None:
+        for stage, content in by_stage.items():
+            write_whole(self.weights(f"{name}-{stage}"), content)
 
     def weights(self, name: str) -> Path:
         return self.path / "weights" / f"{name}.safetensors"
@@ -103,17 +112,23 @@ class Folder:
 
 
 def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had only the main score, and the sizes of the splits only as text."""
-    train, _, test = (int(part.split()[0].replace(",", "")) for part in manifest["about"]["rows"].split(", "))
+    """Format 1 had only the main score, and the splits' sizes as text. All its seeds may have had one test set."""
+    *_, test = (int(part.split()[0].replace(",", "")) for part in manifest["about"]["rows"].split(", "))
     classes = manifest["about"].get("classes")
-    sample = {"test_rows": test, "overlap": min(1.0, test / train), "guess": 1 / len(classes) if classes else 0.0}
+    sample = {"test_rows": test, "overlap": 1.0, "guess": 1 / len(classes) if classes else 0.0}
     scoring = {"select": manifest["score"], "scores": [], "test_noise": 0.5, "attack_radius": 0.15}
     return manifest | {"sample": sample, "settings": manifest["settings"] | scoring}
 
 
+def _read_json(file: Path) -> Any:
+    if not file.is_file():  # a pipe or a device could be read without end
+        raise ValueError("it is no plain file")
+    return json.loads(file.read_bytes())
+
+
 def _read_record(file: Path) -> Record:
     with _naming_damage(file):
-        record = _require({"status": str}, json.loads(file.read_bytes()))
+        record = _require({"status": str}, _read_json(file))
         if one_of("status", record["status"], ("finished", "diverged", "failed")) != "finished":
             return _require({"error": str}, record)
         return _require(_FINISHED | ({"best": _SNAPSHOT} if "best" in record else {}), record)
@@ -123,7 +138,7 @@ def _read_record(file: Path) -> Record:
 def _naming_damage(file: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, RecursionError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{file} is damaged ({error}): restore or delete it") from None
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lipreg.study.scores import SCORES
+from lipreg.study.scores import ATTACKED_ROWS, SCORES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,7 +64,8 @@ def _interval(by_seed: Any, score: str, sample: dict[str, float], comparisons: i
     mean, tail = differences.mean(), (1 - CONFIDENCE) / 2 / comparisons
     width = stats.t.isf(tail, seeds - 1) * math.sqrt((1 / seeds + sample["overlap"]) * differences.var(ddof=1))
     if score.endswith("accuracy"):
-        # Counts of rows can agree on every seed by chance. They still vary as the rows that make the difference do.
-        share = np.clip(abs(mean), 1 / sample["test_rows"], 0.5)
-        width = max(width, stats.norm.isf(tail) * math.sqrt(share * (1 - share) / sample["test_rows"]))
+        # Counts of rows can be equal on every seed by chance, so the binomial interval is the narrowest allowed.
+        rows = min(sample["test_rows"], ATTACKED_ROWS if score == "attacked_accuracy" else math.inf)
+        share = np.clip(abs(mean), 1 / rows, 0.5)
+        width = max(width, stats.norm.isf(tail) * math.sqrt(share * (1 - share) / rows))
     return mean, mean - width, mean + width

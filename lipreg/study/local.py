@@ -34,7 +34,7 @@ def run_locally(recipe: Recipe, jobs: Sequence[Job], workers: int) -> Outcomes:
         yield from ((job, train(recipe, job)) for job in jobs)
         return
 
-    # A worker that dies takes its pool along, and nothing tells whose job it was. So the oldest goes again, alone.
+    # A dead worker breaks the whole pool, which does not say whose job killed it. So the oldest job is retried alone.
     waiting, alone = {job.run.name: job for job in jobs}, False
     while waiting:
         batch = list(waiting.values())[: 1 if alone else None]

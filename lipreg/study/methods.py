@@ -65,13 +65,10 @@ class Method:
         def combine(a: Candidate, b: Candidate) -> Candidate:
             if (a.constraint and b.constraint) or a.model_args.keys() & b.model_args.keys():
                 raise ValueError(f"{self.name} and {other.name} cannot be combined: each would undo the other")
+            varied = b if len(self.candidates) == 1 else a if len(other.candidates) == 1 else Candidate()
             return Candidate(
                 label=" + ".join(filter(None, (a.label, b.label))),
-                strength=b.strength
-                if len(self.candidates) == 1
-                else a.strength
-                if len(other.candidates) == 1
-                else None,
+                strength=varied.strength,
                 model_args={**a.model_args, **b.model_args},
                 constraint=a.constraint or b.constraint,
                 early_stopping=a.early_stopping or b.early_stopping,

@@ -4,7 +4,7 @@ import copy
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 import torch
@@ -12,8 +12,7 @@ from torch import nn
 
 from lipreg.layers import evaluating
 from lipreg.models.base import Architecture, TrainingOptions
-
-Builder = Callable[..., nn.Module]
+from lipreg.prediction.stored import Builder
 
 
 class OwnNetwork(Architecture):

@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 from lipreg.study.methods import Candidate, Method
 
 SPLITS: tuple[Literal["train", "val", "test"], ...] = ("train", "val", "test")
+MOST_TRIALS = 100_000
+KEPT_SEED = 0  # seeds differ in their validation rows, so the best of them would only be the one with the easiest
 
 
 def digest(value: Any) -> str:
@@ -52,6 +54,12 @@ class Trial(NamedTuple):
     @property
     def weights_name(self) -> str:
         return f"{self.run.name}-{self.stage}"
+
+
+def check_size(methods: Sequence[Method], noise: Sequence[float], seeds: int) -> None:
+    size = sum(len(method.candidates) for method in methods) * len(noise) * seeds
+    if not 0 < size <= MOST_TRIALS:
+        raise ValueError(f"a study holds at least one and at most {MOST_TRIALS:,} runs, and this one has {size:,}")
 
 
 def trials(methods: Sequence[Method], noise: Sequence[float], seeds: int) -> Iterator[Trial]:

@@ -17,17 +17,16 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from lipreg import models
 from lipreg.checks import abridged
 from lipreg.data import NoisyDataModule
 from lipreg.layers import Layer, all_layers, find_layers, register_layer
 from lipreg.models.base import Architecture
+from lipreg.prediction.stored import ARCHITECTURES, Builder
 from lipreg.study.methods import build_constraint
-from lipreg.study.network import Builder, OwnNetwork, is_architecture, own_network_args
+from lipreg.study.network import OwnNetwork, is_architecture, own_network_args
 from lipreg.study.plan import Run
 from lipreg.study.scores import Scoring
 
-ARCHITECTURES = {name: model for name, model in vars(models).items() if is_architecture(model)}
 TRAINING_BYTES_PER_VALUE = 16  # in float32: the value, its gradient, and Adam's two moments or a penalty's two passes
 SMALL_RUN_BYTES, SMALL_RUNS_PER_GPU = 2**28, 4  # with a CUDA context each, they take about 3 GB
 

@@ -10,25 +10,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
 from tqdm import tqdm
 
 from lipreg.checks import number, one_of, whole_number
 from lipreg.data import NoisyDataModule
 from lipreg.layers import registrations
+from lipreg.prediction.stored import ARCHITECTURES, Builder
 from lipreg.study import cluster, manifest
 from lipreg.study.events import slug, write_events
 from lipreg.study.folder import Folder
 from lipreg.study.local import count_workers, run_locally
 from lipreg.study.methods import Method, default_methods, early_stopping, from_plain, united, unregularized
-from lipreg.study.network import Builder, find, is_architecture
-from lipreg.study.plan import Run, Trial, digest, trials, waves
-from lipreg.study.recipe import ARCHITECTURES, Recipe
+from lipreg.study.network import find, is_architecture
+from lipreg.study.plan import KEPT_SEED, Run, Trial, check_size, digest, trials, waves
+from lipreg.study.recipe import Recipe
 from lipreg.study.results import Results
 from lipreg.study.scores import FURTHER_SCORES, Scoring
 from lipreg.study.training import Executor, Job
-from lipreg.study.winner import KEPT_SEED, keep_winner
+from lipreg.study.winner import keep_winner
 
-MOST_TRIALS = 100_000
 _DEFAULT_METHODS = tuple(default_methods().values())
 
 
@@ -108,9 +109,7 @@ class Study:
             raise ValueError(f"methods need different names, which .named() gives, got {names}")
         if unknown := self.published.keys() - names:
             raise ValueError(f"published names {sorted(unknown)}, but the methods are {names}")
-        size = sum(len(method.candidates) for method in self.methods) * len(self.noise) * self.seeds
-        if size > MOST_TRIALS:
-            raise ValueError(f"a study holds at most {MOST_TRIALS:,} runs, and this one has {size:,}")
+        check_size(self.methods, self.noise, self.seeds)
 
     def run(
         self,
@@ -149,8 +148,8 @@ class Study:
             _complete(
                 folder, list(trials(study.methods, study.noise, study.seeds)), executor, self.keep_model, progress
             )
-        if self.keep_model:
-            keep_winner(folder, recipe, {**self._source_args, **self.data_args})
+            if self.keep_model:
+                keep_winner(folder, recipe, executor, {**self._source_args, **self.data_args})
         results = Results(folder.path)
         results.write()
         return results
@@ -239,7 +238,13 @@ def _complete(folder: Folder, planned: Sequence[Trial], executor: Executor, keep
         for runs in due:
             with closing(executor([job(run) for run in runs])) as outcomes:
                 for (run, *_), record in outcomes:
+                    bar.update()
+                    if (earlier := records.get(run.name, {})).get("status") == "finished":
+                        if "error" in record:
+                            rank_zero_warn(f"A run could not be repeated for its best epoch: {record['error']}")
+                            continue
+                        record.update(earlier)  # a repetition only adds to the results
                     write_events(folder.path, served[run.name], record)
+                    folder.save_weights(run.name, record.pop("weights", {}))
                     folder.save(run.name, record)
                     records[run.name] = record
-                    bar.update()

@@ -12,9 +12,9 @@ from lipreg.prediction import MODEL_FILE
 from lipreg.study.folder import CONFIG_FILE, Folder, Record
 from lipreg.study.gains import paired_gains
 from lipreg.study.methods import early_stopping, from_plain, unregularized
-from lipreg.study.plan import SPLITS, Trial, trials
+from lipreg.study.plan import KEPT_SEED, SPLITS, Trial, trials
 from lipreg.study.scores import SCORES
-from lipreg.study.verdict import verdict
+from lipreg.study.verdict import in_words, verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,10 +49,11 @@ class Tables:
         methods = from_plain(settings["methods"])
         plain = unregularized().candidates, early_stopping().candidates
         self.baselines: list[str] = [method.name for method in methods if method.candidates in plain]
-        self.trials: list[tuple[Trial, Record]] = [
-            (trial, records.get(trial.run.name, {"status": "pending"}))
-            for trial in trials(methods, settings["noise"], settings["seeds"])
-        ]
+        self.trials: list[tuple[Trial, Record]] = []
+        for trial in trials(methods, settings["noise"], settings["seeds"]):
+            record = records.get(trial.run.name, {"status": "pending"})
+            lacks_stage = record["status"] == "finished" and trial.stage not in record  # in a study being extended
+            self.trials.append((trial, {"status": "pending"} if lacks_stage else record))
 
     @cached_property
     def runs(self) -> "pd.DataFrame":
@@ -176,6 +177,12 @@ class Tables:
             "chose different strengths, the number that chose each is in brackets."
         )
 
+    def finalists(self) -> list[tuple[Trial, Record]]:
+        """Seed 0's chosen trial of each method and noise level, from the best on validation over all seeds down."""
+        chosen = self.runs[self.runs["selected"] & (self.runs["seed"] == KEPT_SEED)]
+        ranked = self.summary().merge(chosen.reset_index()[["noise", "method", "index"]])
+        return [self.trials[row] for row in ranked.sort_values(["seeds", "rank"], ascending=[False, True])["index"]]
+
     @property
     def model(self) -> dict[str, Any] | None:
         """The ``method``, ``strength``, ``noise``, ``run`` and ``epoch`` of the folder's model, if it holds one."""
@@ -186,10 +193,11 @@ class Tables:
         if not (model := self.model):
             reason = ": it has format 1, which kept no weights" if self.manifest["format"] == 1 else ""
             return f"This folder holds no model{reason}."
-        method = "the unregularized network" if model["method"] == "None" else model["method"]
+        is_latest = (model["method"], model["run"]) in [(t.method, t.run.name) for t, _ in self.finalists()[:1]]
+        when = "" if is_latest else " before the latest runs were added"
         strength = model["strength"] and f" at {model['strength']}"
         noise = f" and noise {model['noise']:g}" if len(self.manifest["settings"]["noise"]) > 1 else ""
-        return f"The model that validation chose: {method}{strength}, from seed 0{noise}."
+        return f"The model that validation chose{when}: {in_words(model['method'])}{strength}, from seed 0{noise}."
 
     def model_commands(self) -> dict[str, str]:
         """The commands that use the model and that train it again, by what they do."""

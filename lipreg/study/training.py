@@ -18,6 +18,7 @@ from lipreg.functional import complexity
 from lipreg.layers import find_layers
 from lipreg.models.base import Architecture
 from lipreg.norms import order_name
+from lipreg.prediction.stored import copy_weights
 from lipreg.study.folder import Record
 from lipreg.study.methods import build_constraint
 from lipreg.study.plan import SPLITS, Run
@@ -83,12 +84,13 @@ def _train(recipe: Recipe, job: Job, worker: int) -> Record:
         "history": {tag: list(values.items()) for tag, values in history.values.items()},
         "weights": {},
     }
-    stages = {"last": (trainer.current_epoch, _copy_weights(model))}
+    stages = {"last": (trainer.current_epoch, copy_weights(model))}
     if job.keep_best:
         stages["best"] = watch.best_epoch, watch.best_weights
+    tester = recipe.trainer(worker=worker)  # it has none of the training's callbacks
     for stage, (epoch, weights) in stages.items():
         model.load_state_dict(weights)
-        record[stage] = {"epoch": epoch, **_measure(recipe, model, data, worker)}
+        record[stage] = {"epoch": epoch, **_measure(recipe, model, data, tester)}
         if job.keep_weights:
             record["weights"][stage] = safetensors.torch.save(weights)
     return record
@@ -105,11 +107,10 @@ def _constraints(job: Job, model: LightningModule) -> list[Any]:
     return [build_constraint(job.run.constraint, bound=bound)]
 
 
-def _measure(recipe: Recipe, model: Architecture, data: NoisyDataModule, worker: int) -> dict[str, Any]:
+def _measure(recipe: Recipe, model: Architecture, data: NoisyDataModule, trainer: Trainer) -> dict[str, Any]:
     """The scores on each whole split, the complexity measures on a sample of the test split, and the layers' norms."""
     metrics: dict[str, float] = {}
     for split in SPLITS:
-        trainer = recipe.trainer(worker=worker)
         trainer.test(model, data.evaluation_loader(split), verbose=False)
         metrics |= {f"{split}_{name}": value for name, value in _under("test/", trainer).items()}
 
@@ -122,11 +123,6 @@ def _measure(recipe: Recipe, model: Architecture, data: NoisyDataModule, worker:
         clean = recipe.data.variant(noise=0.0, seed=data.seed) if data.noise else data
         metrics |= recipe.scoring.measure(model, clean, data.val.y)
     return {"metrics": metrics | totals, "norms": norms}
-
-
-def _copy_weights(model: LightningModule) -> dict[str, torch.Tensor]:
-    """Each in dense memory of its own, as safetensors requires, also where the model ties two."""
-    return {name: value.to("cpu", copy=True).contiguous() for name, value in model.state_dict().items()}
 
 
 def _under(prefix: str, trainer: Trainer) -> dict[str, float]:
@@ -170,4 +166,4 @@ class _Watch(Callback):
         rank = scores["r2" if "r2" in scores else "accuracy"], -scores["loss"]
         if self.keep_best and (rank > self.best_rank or not self.best_weights):
             self.best_rank, self.best_epoch = rank, epoch
-            self.best_weights = _copy_weights(pl_module)
+            self.best_weights = copy_weights(pl_module)

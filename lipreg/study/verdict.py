@@ -37,7 +37,7 @@ def _findings(level: "pd.DataFrame") -> list[str]:
     best = level.sort_values(["clear", "gain"], ascending=False).groupby("metric").head(1).sort_index()
     findings = [_gain(row, level) for row in best[best["clear"]].itertuples()]
     if not (unbeaten := best[~best["clear"]]).empty:
-        baseline = _in_words(unbeaten["baseline"].iloc[0]) if unbeaten["baseline"].nunique() == 1 else "both baselines"
+        baseline = in_words(unbeaten["baseline"].iloc[0]) if unbeaten["baseline"].nunique() == 1 else "both baselines"
         scores = _listed([_score(metric).phrase for metric in unbeaten["metric"]], "or")
         findings.insert(len(findings) if best["clear"].iloc[0] else 0, f"no method clearly beats {baseline} {scores}")
     return findings
@@ -46,7 +46,7 @@ def _findings(level: "pd.DataFrame") -> list[str]:
 def _gain(best: Any, level: "pd.DataFrame") -> str:
     """The largest clear gain on a score, what it clearly costs on others, and which other methods gain."""
     amount = _amount(best.metric, best.gain, best.low, best.high)
-    text = f"{_score(best.metric).phrase}, {best.method} gains {amount} over {_in_words(best.baseline)}"
+    text = f"{_score(best.metric).phrase}, {best.method} gains {amount} over {in_words(best.baseline)}"
     is_same = level["method"] == best.method
     losses = [
         f"{_amount(loss.metric, -loss.gain, -loss.high, -loss.low)} {_score(loss.metric).phrase}"
@@ -59,8 +59,9 @@ def _gain(best: Any, level: "pd.DataFrame") -> str:
     return text
 
 
-def _in_words(baseline: str) -> str:
-    return {"None": "the unregularized network", "Early stopping": "early stopping"}.get(baseline, baseline)
+def in_words(method: str) -> str:
+    """A method's name within a sentence."""
+    return {"None": "the unregularized network", "Early stopping": "early stopping"}.get(method, method)
 
 
 def _amount(metric: str, value: float, low: float, high: float) -> str:

@@ -6,49 +6,66 @@ from typing import Any
 
 import safetensors.torch
 import yaml
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from typing_extensions import override
 
 from lipreg.files import write_whole
 from lipreg.prediction import MODEL_FILE, save_model
+from lipreg.prediction.stored import ARCHITECTURES
 from lipreg.study.folder import CONFIG_FILE, Folder, Record
 from lipreg.study.methods import CONSTRAINTS, constraint_args
 from lipreg.study.network import OwnNetwork, own_network_args
 from lipreg.study.plan import Trial
-from lipreg.study.recipe import ARCHITECTURES, Recipe
+from lipreg.study.recipe import Recipe
 from lipreg.study.tables import Tables, snapshot
+from lipreg.study.training import Executor, Job
 
-KEPT_SEED = 0  # seeds differ in their validation rows, so the best of them would only be the one with the easiest
+
+class StopAfter(Callback):
+    """Ends a fit after this many epochs. A lower ``max_epochs`` would also shorten a cosine schedule."""
+
+    def __init__(self, epochs: int) -> None:
+        self.epochs = epochs
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop |= trainer.current_epoch + 1 >= self.epochs
 
 
-def keep_winner(folder: Folder, recipe: Recipe, data_args: Mapping[str, Any]) -> None:
+def keep_winner(folder: Folder, recipe: Recipe, executor: Executor, data_args: Mapping[str, Any]) -> None:
     """Store the winner, and delete the weights that no further seeds or methods could make the winner.
 
     Args:
+        executor: Trains the winner again if the folder lacks its weights, as one of format 1 does.
         data_args: All that `NoisyDataModule` needs to read the data again, with the ``source`` if it is a name or path.
     """
-    tables = Tables(folder.path)
-    chosen = tables.runs.query("selected and seed == @KEPT_SEED")
-    folder.delete_weights_except([tables.trials[row][0].weights_name for row in chosen.index])
-    best = tables.summary().merge(chosen.reset_index()[["noise", "method", "index"]])
-    if best.empty:
+    if not (finalists := Tables(folder.path).finalists()):
         return
-    trial, record = tables.trials[best.sort_values(["seeds", "rank"], ascending=[False, True])["index"].iloc[0]]
-    if not (weights := folder.weights(trial.weights_name)).exists():
-        return
-    run = trial.run
+    trial, record = finalists[0]
+    run, weights = trial.run, folder.weights(trial.weights_name)
+    if not weights.exists():
+        reference = folder.records()[run.reference.name].get("last") if run.reference else None
+        ((_, again),) = executor([Job(run, trial.candidate.early_stopping, True, reference)])
+        if again["status"] != "finished":
+            rank_zero_warn(f"The winner could not be trained again for its weights: {again['error']}")
+            return
+        folder.save_weights(run.name, again["weights"])
+    folder.delete_weights_except([finalist.weights_name for finalist, _ in finalists])
     data = recipe.data.variant(noise=0.0, seed=run.seed)
     with recipe.isolated():
         model = recipe.build(run, data)
     try:
         model.load_state_dict(safetensors.torch.load_file(weights))
     except (safetensors.SafetensorError, RuntimeError) as error:
-        raise ValueError(f"{weights} is damaged: delete it and records/{run.name}.json to train it again") from error
+        raise ValueError(f"{weights} is damaged: delete it to train it again") from error
     save_model(folder.path / MODEL_FILE, model, data)
     choice = {"method": trial.method, "strength": trial.candidate.label, "noise": run.noise}
     folder.note_model(choice | {"run": run.name, "epoch": snapshot(trial, record)["epoch"]})
-    write_whole(folder.path / CONFIG_FILE, _config(trial, record, recipe, data_args))
+    write_whole(folder.path / CONFIG_FILE, _config(trial, record, recipe, data_args, model.schedule))
 
 
-def _config(trial: Trial, record: Record, recipe: Recipe, data_args: Mapping[str, Any]) -> str:
+def _config(trial: Trial, record: Record, recipe: Recipe, data_args: Mapping[str, Any], schedule: str) -> str:
     """What ``lipreg fit --config`` takes to repeat a run."""
     run, callbacks = trial.run, []
     model_class, model_args = recipe.model, {**recipe.model_args, **run.model_args}
@@ -57,6 +74,10 @@ def _config(trial: Trial, record: Record, recipe: Recipe, data_args: Mapping[str
     if run.constraint:
         arguments = constraint_args(run.constraint) | ({"bound": record["bounds"]} if run.reference else {})
         callbacks = [{"class_path": f"lipreg.{CONSTRAINTS[run.constraint['kind']].__name__}", "init_args": arguments}]
+    epochs = snapshot(trial, record)["epoch"]
+    if schedule == "cosine" and epochs < recipe.epochs:
+        callbacks.append({"class_path": "lipreg.study.StopAfter", "init_args": {"epochs": epochs}})
+        epochs = recipe.epochs
     is_shipped = model_class in ARCHITECTURES.values()
     config = {
         "seed_everything": run.seed,
@@ -68,7 +89,7 @@ def _config(trial: Trial, record: Record, recipe: Recipe, data_args: Mapping[str
         "trainer": {
             "devices": 1,
             **recipe.trainer_args,
-            "max_epochs": snapshot(trial, record)["epoch"],
+            "max_epochs": epochs,
             "callbacks": callbacks,
         },
     }

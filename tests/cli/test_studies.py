@@ -95,7 +95,7 @@ def test_a_study_in_which_nothing_finishes_has_status_1(capsys):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_killed_study_leaves_no_worker_and_resumes_to_the_same_table(request):
-    arguments = [*STUDY, "--epochs", "10", "--workers", "2", "--out"]
+    arguments = [*STUDY, "--epochs", "4", "--workers", "2", "--out"]
     environment = os.environ | {"PYTHONPATH": str(request.config.rootpath)}
     command = [sys.executable, "-m", "lipreg", *arguments, "killed"]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:

@@ -2,9 +2,8 @@ import csv
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
 import pandas as pd
@@ -109,12 +108,14 @@ class Own(nn.Module):
         return self.head(nn.functional.silu(hidden.sort(1).values + self.shift).to(x.dtype))
 
 
-def test_a_users_network_predicts_in_a_process_that_has_neither_its_code_nor_the_data(people):
+def test_a_users_network_predicts_with_neither_its_code_nor_the_data(people, monkeypatch):
     model, data = stored(people, lambda shape, classes: Classifier(Own(shape, classes)))
     people.to_csv("new.csv", index=False)
-    code = "from lipreg.prediction import write_predictions; write_predictions('study', 'new.csv', 'out.csv')"
-    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"PYTHONPATH": str(TESTS.parent)})
-    np.testing.assert_allclose(pd.read_csv("out.csv").iloc[:, 1:], model(data.transform(people)).softmax(1), atol=1e-5)
+    expected = model(data.transform(people)).softmax(1)
+    monkeypatch.setattr(nn.Module, "__init__", None)  # the stored examples show that another process can do the same
+    monkeypatch.delattr(Own, "forward")
+    write_predictions("study", "new.csv", "out.csv")
+    np.testing.assert_allclose(pd.read_csv("out.csv").iloc[:, 1:], expected, atol=1e-5)
 
     edit_description(lambda description: description["graph"]["steps"][0].update(operator="from_file.default"))
     with pytest.raises(ValueError, match=r"from_file\.default is not one of torch's core operators"):
@@ -213,12 +214,78 @@ def test_a_file_that_is_no_model_is_named_and_runs_no_code(people):
     torch.save({"state_dict": {}}, "plain.ckpt")
     refused("plain.ckpt", "plain.ckpt holds no preprocessing")
     torch.save({CHECKPOINT_KEY: LeavesATrace()}, "code.ckpt")
-    refused("code.ckpt", "code.ckpt is damaged, or is no model")
+    refused("code.ckpt", "code.ckpt is damaged or too large, or is no model")
     assert not Path("trace").exists()
     stored(people)
     edit_description(lambda description: description.update(architecture="pathlib.Path"))
-    refused("study", "model.safetensors is damaged: KeyError: 'pathlib.Path'")
+    refused("study", "model.safetensors is damaged or too large: KeyError: 'pathlib.Path'")
     edit_description(lambda description: description.update(format=2))
     refused("study", "format 2, but this version of lipreg reads format 1")
     os.truncate(Path("study", MODEL_FILE), 500)
     refused("study", "model.safetensors is damaged")
+
+
+def step(name, operator, *args, **kwargs):
+    return {"name": name, "operator": operator, "args": list(args), "kwargs": kwargs}
+
+
+ONE = step("one", "full.default", [1], 1.0)
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([step("a", "full.default", [2**40], 1.0)], "quarter of the memory"),
+        ([step("a", "full.default", [2**40], 1.0, device="cpu")], "quarter of the memory"),
+        ([ONE, step("a", "expand.default", {"value": "one"}, [2**40])], "quarter of the memory"),
+        ([step("a", "add.Tensor", 1.0, 1.0)], "damaged"),
+        ([ONE, step("a", "mm.default", {"value": "one"}, {"value": "one"})], "damaged"),
+        ([ONE, step("a", "resize_.default", {"value": "one"}, [9])], "may use"),
+        ([step("a", "add.out")], "may use"),
+        ([step("a", "max_pool2d_with_indices_backward.default")], "may use"),
+    ],
+)
+def test_a_stored_graph_is_checked_before_it_gets_any_memory(steps, message):
+    folder = TESTS / "prediction" / "format_1"
+    Path("study").mkdir()
+    shutil.copy(folder / "graph.safetensors", Path("study", MODEL_FILE))
+    edit_description(lambda description: description["graph"]["steps"].extend(steps))
+    with pytest.raises(ValueError, match=message):
+        predict("study", folder / "rows.csv")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda description: description["arguments"].update(hidden=[2**40]), "size mismatch"),
+        (lambda description: description["arguments"].update(hidden=[1] * 10**4), "more layers than"),
+        (lambda description: description["preprocessing"]["encoder"].update(decimal="]|(a+)+["), "decimal must be"),
+        (lambda description: description.update(temperature=-1), "temperature must be"),
+    ],
+)
+def test_a_description_that_does_not_fit_its_weights_is_refused(people, change, message):
+    stored(people)
+    edit_description(change)
+    with pytest.raises(ValueError, match=message):
+        predict("study", people)
+
+
+def test_a_small_checkpoint_cannot_grow_past_the_memory(people, monkeypatch):
+    checkpoint = torch.load(TESTS / "prediction" / "format_1" / "architecture.ckpt", weights_only=True)
+    torch.save(checkpoint | {"state_dict": {"weight": torch.zeros(1).expand(2**40)}}, "expanded.ckpt")
+    torch.save(checkpoint | {"padding": torch.zeros(2**19)}, "padded.ckpt")
+    with ZipFile("padded.ckpt") as padded, ZipFile("zipped.ckpt", "w", ZIP_DEFLATED) as zipped:
+        for name in padded.namelist():
+            zipped.writestr(name, padded.read(name))
+    monkeypatch.setattr("lipreg.data.memory.total_memory", lambda: 2**22)
+    for name in ("expanded.ckpt", "zipped.ckpt"):
+        with pytest.raises(ValueError, match=f"{name} is damaged or too large"):
+            predict(name, people)
+
+
+def test_a_network_is_stored_under_any_precision_setting(people, monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "ieee")
+    model, data = stored(people, lambda shape, classes: nn.Linear(shape[0], classes))
+    np.testing.assert_allclose(
+        predict("study", people).iloc[:, 1:], model(data.transform(people)).softmax(1), atol=1e-6
+    )

@@ -57,6 +57,11 @@ def test_one_more_right_row_on_every_seed_is_no_clear_gain():
     assert gain.low < 0 < gain.gain
 
 
+def test_an_attack_on_part_of_the_test_rows_has_the_interval_of_that_part():
+    scores = {"None": [0.9] * 5, "Early stopping": [0.9] * 5, "A": [0.904] * 5}  # 40 of 10,000 rows, or 2 of 500
+    assert gains_of(accuracy=scores, attacked_accuracy=scores)["clear"].tolist() == [True, False]
+
+
 def test_a_method_that_lost_a_seed_or_only_guesses_has_no_clear_gain():
     accuracy, attacked = flat(0.9, 0.9, Lucky=0.9, Constant=0.5), flat(0.1, 0.1, Lucky=0.8, Constant=0.5)
     accuracy["Lucky"] = accuracy["Lucky"][:4]
@@ -73,7 +78,7 @@ def test_the_verdict_names_the_gain_its_price_and_what_does_not_help():
     )
     assert verdict(gains) == [
         "No method clearly beats early stopping on accuracy or under test-time noise.",
-        "Under attack, Jacobian gains 38.0 points (32.2 to 43.8) over early stopping, "
+        "Under attack, Jacobian gains 38.0 points (32.0 to 44.0) over early stopping, "
         "but loses 10.0 points (4.2 to 15.8) on accuracy; Clipping gains too.",
         "Nothing clear is gained by Dropout.",
     ]

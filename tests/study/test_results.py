@@ -1,6 +1,7 @@
 """These read ``format_1`` and ``format_2``, folders as lipreg wrote them. A new format adds one, and edits none."""
 
 import json
+import os
 import re
 import shutil
 from html.parser import HTMLParser
@@ -63,6 +64,7 @@ def test_the_first_format_is_extended_with_its_runs_and_scores(stored):
         results = study.run(stored, workers=1)
     assert (results.manifest["format"], results.scores, len(results.runs)) == (2, ["accuracy"], 8)
     pd.testing.assert_frame_equal(results.runs.query("seed == 0").reset_index(drop=True), before)
+    assert len(predict(stored, source[0])) == 200
 
 
 def test_the_second_format_gives_its_gains_and_its_predictions():
@@ -87,6 +89,34 @@ def test_a_later_format_is_refused(stored):
 def test_a_damaged_file_is_named(stored, name, content):
     (stored / name).write_text(content)
     with pytest.raises(ValueError, match=f"{Path(name).name} is damaged"):
+        Results(stored)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda settings: settings.update(seeds=10**12),
+        lambda settings: settings.update(seeds=10**12, noise=[]),
+        lambda settings: settings.update(select="luck"),
+        lambda settings: settings["methods"][0]["candidates"][0].update(more=1),
+    ],
+)
+def test_settings_that_no_study_has_are_named(change):
+    folder = shutil.copytree(Path(__file__).with_name("format_2"), Path("stored"))
+    edit(folder / "study.json", lambda manifest: change(manifest["settings"]))
+    with pytest.raises(ValueError, match=r"study\.json is damaged"):
+        Results(folder)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
+@pytest.mark.usefixtures("no_page")
+def test_a_folder_from_elsewhere_cannot_redirect_writing_or_block_reading(stored):
+    Path("mine.txt").write_text("mine")
+    (stored / "runs.csv").symlink_to(Path("mine.txt").absolute())
+    Results(stored).write()
+    assert Path("mine.txt").read_text() == "mine"
+    os.mkfifo(stored / "records/pipe.json")
+    with pytest.raises(ValueError, match=r"pipe\.json is damaged"):
         Results(stored)
 
 
@@ -167,7 +197,10 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_users_text_stays_text_and_the_page_stands_alone(tiny):
+def test_users_text_stays_text_and_the_page_stands_alone(tiny, monkeypatch):
+    monkeypatch.setattr(
+        "matplotlib.layout_engine.ConstrainedLayoutEngine.execute", lambda *_: None
+    )  # slow, and no text
     x, y = tiny().source
     table = pd.DataFrame(x[:, :2], columns=["=1+1", "<b>"]).assign(**{"<script>": [("<i>", "&amp;")[i] for i in y]})
     names = ["=1+1", r"../<script>$\oops$"]

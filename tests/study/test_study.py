@@ -71,7 +71,7 @@ def test_workers_give_the_same_results(tiny, finished):
 
 def test_the_callers_state_is_left_alone(tiny):
     before = torch.get_rng_state(), torch.get_num_threads(), dict(os.environ)
-    tiny(methods=[], seeds=1, threads=2).run(workers=1)
+    tiny(methods=[], seeds=1, epochs=1, threads=2).run(workers=1)
     assert torch.equal(torch.get_rng_state(), before[0])
     assert (torch.get_num_threads(), dict(os.environ)) == before[1:]
 
@@ -173,6 +173,16 @@ def test_a_new_strength_joins_its_method_and_a_run_is_repeated_only_for_its_best
     runs = tiny(methods=[dropout(0.1), dropout(0.3) + early_stopping()], seeds=1).run("out", workers=1).runs
     assert runs["strength"].tolist() == ["", "", "0.3", "0.1", "0.3"]
     assert runs["test_accuracy"].notna().all()
+
+
+def test_a_repetition_that_fails_keeps_the_finished_run(tiny):
+    fate = vary("Fate", "fate", "raise")
+    before = tiny(model=Unlucky, methods=[fate], seeds=1).run("out", workers=1).runs
+    Path("cursed").touch()
+    with pytest.warns(UserWarning, match="could not be repeated.*out of luck"):
+        after = tiny(model=Unlucky, methods=[fate + early_stopping()], seeds=1).run("out", workers=1).runs
+    pd.testing.assert_frame_equal(after[:-1], before)
+    assert (after["status"].iloc[-1], after["selected"].iloc[-1]) == ("pending", False)
 
 
 def content(folder):

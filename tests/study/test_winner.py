@@ -53,8 +53,12 @@ def test_the_model_is_the_best_on_validation_and_has_its_runs_score(tiny):
             penalty("jacobian", 0.1) + early_stopping(),
             {"model": "networks:build", "model_args": {"width": 5, "lr": 0.3}},
         ),
+        (
+            dropout(0.1) + early_stopping(),
+            {"model_args": {"hidden": [32], "lr": 0.1, "schedule": "cosine"}, "epochs": 12},
+        ),
     ],
-    ids=["fractions", "own network"],
+    ids=["fractions", "own network", "stopped within a schedule"],
 )
 def test_the_printed_command_trains_the_same_model_again(on_file, method, settings, monkeypatch):
     Path("networks.py").write_text(NETWORKS)
@@ -62,6 +66,7 @@ def test_the_printed_command_trains_the_same_model_again(on_file, method, settin
     monkeypatch.setattr("lipreg.study.tables.Tables._rank", lambda _, runs: -runs["method"].str.count(r"\+"))
     results = on_file(methods=[method], seeds=1, **settings).run("my study", workers=1)
     assert results.model["method"] == method.name
+    assert ("StopAfter" in (results.path / "model.yaml").read_text()) == ("epochs" in settings)
 
     assert main(shlex.split(results.model_commands()["Train again"])[1:]) == 0
     (checkpoint,) = Path("runs").rglob("*.ckpt")
@@ -118,3 +123,16 @@ def test_a_lost_model_is_made_again_and_damaged_weights_are_named(tiny):
         file.write_bytes(b"damaged")
     with pytest.raises(ValueError, match=r"seed0-\w+\.safetensors is damaged"):
         study.run("out", workers=1)
+
+
+def test_a_winner_without_weights_is_trained_again_and_an_outdated_model_is_called_so(tiny, monkeypatch):
+    monkeypatch.setattr("lipreg.study.tables.Tables._rank", lambda _, runs: -runs["method"].str.count("Projection"))
+    tiny(methods=[], seeds=1).run("out", workers=1)
+    later = tiny(seeds=1, keep_model=False).run("out", workers=1)
+    assert "before the latest runs were added" in later.model_note()
+
+    results = tiny(seeds=1).run("out", workers=1)
+    pd.testing.assert_frame_equal(results.runs, later.runs)
+    assert results.model_note() == "The model that validation chose: Projection l-inf at 0.5x, from seed 0."
+    x = tiny().source[0]
+    pd.testing.assert_frame_equal(predict("out", x), predict(tiny(seeds=1).run("direct", workers=1).path, x))
