@@ -23,8 +23,7 @@ _NO_VALUE = r"#N/A( N/A)?|#NA|-?1\.#(IND|QNAN)|-?(NaN|nan)|<NA>|N/A|n/a|NA|NULL|
 def tidy(cell: object) -> str:
     """Return a cell as text, with plain spaces and composed accents. ``1``, ``1.0`` and ``" 1"`` come out equal."""
     text = str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
-    is_plain = text.isascii() and "\0" not in text
-    return " ".join((text if is_plain else _INVISIBLE.sub("", unicodedata.normalize("NFC", text))).split())
+    return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", text)).split())
 
 
 def as_categories(column: pd.Series, *, literal: bool = False) -> pd.Series:

@@ -35,10 +35,14 @@ class Score(NamedTuple):
     sign: int = 1
 
     def show(self, value: float, sign: str = "") -> str:
-        """Give the value as a table has it, or nothing for NaN."""
+        """Give the value as a table has it, or nothing for NaN.
+
+        >>> SCORES["accuracy"].show(-2e-8, "+")
+        '+0.00'
+        """
         if math.isnan(value):
             return ""
-        return f"{100 * value:{sign}.2f}" if self.is_share else f"{value:{sign}.4f}"
+        return f"{100 * value:{sign}z.2f}" if self.is_share else f"{value:{sign}z.4f}"
 
 
 SCORES = {
