@@ -16,6 +16,10 @@ from benchmarks.speed.harness import Row, Target
 CASE = replace(cases.RESNET, input_shape=(3, 32, 32), batch_size=2)
 
 
+def sgd(network: torch.nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(network.parameters(), 1e-3, fused=True)
+
+
 class Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -43,4 +47,6 @@ def rows() -> Iterator[Row]:
         Target(f"{name}: calls added", lambda s, name=name: s[name] - s["plain"], at_most=limit, format="{:.0f}")  # type: ignore[misc]
         for name, limit in limits.items()
     )
-    yield Row("ATen calls", "ResNet-18, 100 steps", partial(plain_loop, CASE, *limits), targets, 100, False, count)
+    for name, case in {"SGD": replace(CASE, optimizer=sgd), "Adam": CASE}.items():
+        contenders = partial(plain_loop, case, *limits)
+        yield Row("ATen calls", f"ResNet-18, {name}, 150 steps", contenders, targets, 150, False, count)

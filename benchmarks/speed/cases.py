@@ -17,6 +17,11 @@ from lipreg import models
 WORDS = 1_000
 
 
+def adam(network: nn.Module) -> Optimizer:
+    """The fastest Adam that torch has, which makes the plain step as hard to keep up with as it can be."""
+    return torch.optim.Adam(network.parameters(), 1e-3, fused=True)
+
+
 @dataclass(frozen=True)
 class Case:
     """A model at its paper's batch size."""
@@ -27,6 +32,7 @@ class Case:
     batch_size: int
     convolutional: bool = True
     words: int = 0  # if not 0, the input is tokens
+    optimizer: Callable[[nn.Module], Optimizer] = adam
 
     def network(self) -> nn.Module:
         """The plain module, with the same weights each time."""
@@ -111,11 +117,6 @@ UNTUNED = [RESNET, MOBILENET]
 TRANSFORMER_256 = Case("transformer of width 256", Transformer, (64,), 16, False, WORDS)
 TRANSFORMER_768 = Case("transformer of width 768", partial(Transformer, width=768), (64,), 16, False, WORDS)
 GPT2_LORA = Case("GPT-2 of width 256 with LoRA", AdaptedGPT2, (64,), 16, False, WORDS)
-
-
-def adam(network: nn.Module) -> Optimizer:
-    """The fastest Adam that torch has, which makes the plain step as hard to keep up with as it can be."""
-    return torch.optim.Adam(network.parameters(), 1e-3, fused=True)
 
 
 def training_step(case: Case, network: nn.Module, optimizer: Optimizer) -> Callable[[], None]:

@@ -43,14 +43,14 @@ def parametrized(network: nn.Module) -> nn.Module:
 
 def constrained(case: Case, method: str) -> tuple[Callable[[], None], Constraint]:
     """A training step under the constraint, and its handle."""
-    optimizer = cases.adam(network := case.network())
+    optimizer = case.optimizer(network := case.network())
     handle = Constraint(network, METHODS[method](case).settings).attach([optimizer], case.batch()[0][:2])
     return cases.training_step(case, network, optimizer), handle
 
 
 def plain_loop(case: Case, *methods: str) -> Contenders:
     def free(network: nn.Module) -> Callable[[], None]:
-        return cases.training_step(case, network, cases.adam(network))
+        return cases.training_step(case, network, case.optimizer(network))
 
     contenders = {"plain": free(case.network())} | {
         each: constrained(case, each)[0] for each in methods if each != "torch"

@@ -9,9 +9,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def test_the_speed_benchmark_prints_a_figure_for_each_target(capsys):
-    pattern = (
-        "(clip: 1K|l2 projection: small|other constraints: small) MLP, loop|settling: small|calls|fourth step: small"
-    )
+    pattern = "(clip: 1K|l2 projection: small|other constraints: small) MLP, loop|settling: small|calls.*SGD|fourth step: small"
     main([pattern, "--rounds", "2", "--seconds", "0"])
     rows = re.findall(r"^\| .* \| (.*) \| (-?[\d.]+)[x%]? \| .* \| .* \| .* \|$", capsys.readouterr().out, re.MULTILINE)
     assert len(rows) == 13
