@@ -13,7 +13,7 @@ from benchmarks.speed import cases
 from benchmarks.speed.constraints import plain_loop
 from benchmarks.speed.harness import Row, Target
 
-CASE = replace(cases.RESNET, input_shape=(3, 32, 32), batch_size=2)
+CASE = replace(cases.RESNET, input_shape=(3, 32, 32))  # smaller images take less time, and as many calls
 
 
 def sgd(network: torch.nn.Module) -> torch.optim.Optimizer:
@@ -49,4 +49,4 @@ def rows() -> Iterator[Row]:
     )
     for name, case in {"SGD": replace(CASE, optimizer=sgd), "Adam": CASE}.items():
         contenders = partial(plain_loop, case, *limits)
-        yield Row("ATen calls", f"ResNet-18, {name}, 150 steps", contenders, targets, 150, False, count)
+        yield Row("ATen calls", f"ResNet-18, {name}, 100 steps", contenders, targets, 100, False, count)
