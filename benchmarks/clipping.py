@@ -77,6 +77,7 @@ def new_tasks(strict: bool | None, images: Tensor, steps: int) -> float:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.clipping", description=__doc__)
+    parser.add_argument("only", nargs="?", default="", help="run the rows whose names contain this")
     parser.add_argument("--data", default="mnist", help="a named data set")
     parser.add_argument("--data-dir", default="~/.cache/lipreg")
     parser.add_argument("--seeds", type=int, default=3)
@@ -84,15 +85,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     data = NoisyDataModule(options.data, max_train_rows=512, data_dir=options.data_dir)
     data.setup()
+    pixels = data.train[:][0].flatten(1)
+    pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min())
     tasks: dict[str, Callable[[bool | None], float]] = {
         "Held-out loss, width 64": partial(language, width=64, steps=options.steps),
         "Held-out loss, width 128": partial(language, width=128, steps=options.steps),
-        "Accuracy on the 16th task, %": partial(
-            new_tasks, images=data.train[:][0].flatten(1), steps=options.steps // 2
-        ),
+        "Accuracy on the 16th task, %": partial(new_tasks, images=pixels, steps=options.steps),
     }
     print(f"Mean (least to most) of {options.seeds} seeds\n\n| Task | {' | '.join(METHODS)} |\n{'|---' * 4}|")
     for name, task in tasks.items():
+        if options.only not in name:
+            continue
         cells = []
         for strict in METHODS.values():
             values = [torch.manual_seed(seed) and task(strict) for seed in range(options.seeds)]

@@ -23,7 +23,7 @@ _LEVELS = (
     _Effort(12, 1, math.inf),
 )
 _FIRST_AUDITS = (1, 3, 7, 15)  # until the last of these, the effort is not lowered
-_PATIENCE = 32  # calm updates before the effort is lowered: drift comes in bursts
+_PATIENCE = 4  # times the level's square: calm updates before it is lowered, since a large drift comes in bursts
 
 # Misses lie far inside the 5% that is promised, since an audit sees only one update of many.
 _NOTABLE_MISS = 0.006
@@ -82,7 +82,7 @@ class Pace:
             needed = max(needed, self.level + (miss > _LARGE_MISS) + (miss > 2 * _LARGE_MISS))
         if needed >= self.level:
             self.level = min(needed, len(_LEVELS) - 1)
-            self.calm_from = max(self.calm_from, self.updates + min(_PATIENCE, self.updates))
+            self.calm_from = max(self.calm_from, self.updates + min(_PATIENCE * self.level**2, 2 * self.updates))
         elif self.updates >= self.calm_from:
             self.level = max(needed, self.level - (2 if self.level <= 4 else 1))
-            self.calm_from = self.updates + _PATIENCE // 2
+            self.calm_from = self.updates + _PATIENCE * self.level**2 // 2

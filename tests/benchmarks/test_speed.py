@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from benchmarks import lag
+from benchmarks import clipping, lag
 from benchmarks.speed.__main__ import main
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -19,3 +19,8 @@ def test_the_speed_benchmark_prints_a_figure_for_each_target(capsys):
 def test_the_lag_benchmark_prints_a_row(capsys):
     lag.main(["transformer clip 0.02", "--steps", "3"])
     assert re.search(r"\| transformer \| clip \| 0.02 \| [\d.]+% \| [\d.]+% \| 0.0\d% \|", capsys.readouterr().out)
+
+
+def test_the_clipping_benchmark_prints_a_row(capsys):
+    clipping.main(["16th", "--data", "digits", "--seeds", "1", "--steps", "2"])
+    assert re.search(r"16th task, % \|( [\d.]+ \(.*?\) \|){3}", capsys.readouterr().out)
