@@ -98,7 +98,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             continue
         cells = []
         for strict in METHODS.values():
-            values = [torch.manual_seed(seed) and task(strict) for seed in range(options.seeds)]
+            values = []
+            for seed in range(options.seeds):
+                torch.manual_seed(seed)
+                values.append(task(strict))
             cells.append(f"{statistics.mean(values):.4g} ({min(values):.4g} to {max(values):.4g})")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

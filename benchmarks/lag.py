@@ -1,6 +1,7 @@
 """How far the true l2 norms stray from their bounds between settlings, on scikit-learn's digits, with Adam."""
 
 import argparse
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -99,6 +100,7 @@ RATES: dict[str, Callable[[int], float]] = {
     "0.005": lambda step: 0.005,
     "0.02": lambda step: 0.02,
     "warm-up to 0.02": lambda step: 0.02 * min(1, (step + 1) / 200),
+    "restart at 0.005": lambda step: 0.0025 * (1 + math.cos(math.pi * (step % 240) / 240)),
 }
 
 

@@ -34,10 +34,11 @@ class ConstraintCallback(Callback):
     def __init__(self, settings: Settings) -> None:
         self.settings, self.p = settings, settings.p
         self._constraint: Constraint | None = None
-        self._state: dict[str, Any] = {}  # to resume from, or that of the weights in the checkpoint being written
+        self._state: dict[str, Any] = {}  # to resume from
+        self._settled_state: dict[str, Any] | None = None  # that of the weights in the checkpoint being written
         self._state_owners: Mapping[str, nn.Module] | None = None  # by layer name, if the state is from the last fit
         self._bounds: dict[str, float] = {}
-        self._model: nn.Module | None = None
+        self._averages: list[nn.Module] = []
         self._saving_hooks, self._validation = ExitStack(), ExitStack()
 
     @property
@@ -48,7 +49,7 @@ class ConstraintCallback(Callback):
     def attach(self, model: nn.Module, optimizers: Iterable[Optimizer], example_input: Any = None) -> Constraint:
         """Start the constraint, from the state that was loaded or that the last training left."""
         constraint = Constraint(model, self.settings).attach(optimizers, example_input, self._state_for(model))
-        self._constraint, self._model = constraint, model
+        self._constraint = constraint
         rank_zero_info(constraint.summary())
         return constraint
 
@@ -59,7 +60,7 @@ class ConstraintCallback(Callback):
             self._constraint.detach()
             self._state = self._constraint.state_dict()
             self._state_owners = weakref.WeakValueDictionary({layer.name: layer.module for layer in all_layers(model)})
-            self._constraint = self._model = None
+            self._constraint, self._averages = None, []
             self._saving_hooks.close()
 
     @override
@@ -97,7 +98,7 @@ class ConstraintCallback(Callback):
         if self._constraint is None or trainer.is_last_batch or trainer.sanity_checking:
             self._settle(trainer)
         else:
-            for copy in (None, *_averages(trainer, "WeightAveraging")):
+            for copy in (None, *self._averages):
                 self._validation.enter_context(self._constraint.settled(copy))
 
     @override
@@ -131,7 +132,10 @@ class ConstraintCallback(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._constraint.state_dict() if self._constraint and not is_saving_checkpoint() else self._state
+        settled, self._settled_state = self._settled_state, None
+        if not self._constraint:
+            return self._state
+        return settled if settled and is_saving_checkpoint() else self._constraint.state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -150,9 +154,11 @@ class ConstraintCallback(Callback):
         else:
             model = trainer.lightning_module
             self._constraint = self.attach(model, trainer.optimizers, _example_input(trainer))
-            for module in (model, *_averages(trainer, "WeightAveraging")):
+            self._averages = list(_averages(trainer, "WeightAveraging"))
+            is_stock = type(model).state_dict is nn.Module.state_dict  # another may read only the model's parts
+            for module in (model, *self._averages, *(() if is_stock else model.children())):
                 self._saving_hooks.enter_context(module.register_state_dict_post_hook(LocalHook(self._save_settled)))
-        for average in _averages(trainer, "WeightAveraging"):
+        for average in self._averages:
             self._constraint.settle_copy(average)
         return self._constraint
 
@@ -160,13 +166,13 @@ class ConstraintCallback(Callback):
         """Put settled copies in a checkpoint. Other readers of ``state_dict`` are passed over, as they may come at
         every step, or on one rank alone."""
         if self._constraint and is_saving_checkpoint():
-            with self._constraint.settled(None if module is self._model else module) as changed:
+            with self._constraint.settled(module if module in self._averages else None) as changed:
                 blocks = set(map(storage_of, changed))
                 for key, value in entries.items():
                     if isinstance(value, Tensor) and value.layout == torch.strided and storage_of(value) in blocks:
                         entries[key] = value.clone()
-                if module is self._model:
-                    self._state = self._constraint.state_dict()
+                if module not in self._averages:
+                    self._settled_state = self._constraint.state_dict()
 
     def _state_for(self, model: nn.Module) -> dict[str, Any]:
         """What the last fit left holds for the layers that are still there, and not for a new head or a new model."""

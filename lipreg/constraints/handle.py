@@ -146,6 +146,8 @@ class Constraint:
         self._watch, self._groups = DivergenceWatch(state["steps"]), {}
         for member in self._membership.members:
             if member.layer.name in layers:
+                if layers[member.layer.name].get("sizes") is not None:
+                    member.undo_scaling_for_any_size()
                 member.load_state_dict(layers[member.layer.name])
 
     @property
@@ -183,6 +185,9 @@ class Constraint:
         if self._settings.strict:
             self._renew_bounds()
         held, members = self._membership.held, self._membership.updated_by(optimizer)
+        rate = sum(group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float))
+        for tracker in (member.tracker for member in members if member.tracker.is_iterative):
+            tracker.pace.expect(rate)
         self._impose(
             self._prepared or [m for m in members if m in held and not (m.rule.before_update or m.tracker.needs_size)]
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lipreg.layers import Layer
+from lipreg.layers import Layer, local_part
 from lipreg.norms import at_least_single, fingerprint
 
 if TYPE_CHECKING:
@@ -59,6 +59,11 @@ class Member:
     def mark(self, weight: Tensor) -> tuple[float, float]:
         """What `settled_as` would be for this weight. Any edit changes it, even one through ``.data``."""
         return fingerprint(weight), self.bound
+
+    def undo_scaling_for_any_size(self) -> None:
+        """Weights that were loaded before the constraint's state were scaled without knowing their input size."""
+        if self.tracker.needs_size and self.settled_as and self.settled_as[0] == fingerprint(self.layer.weight):
+            local_part(self.parameter).mul_(self.withheld or self.state.get("gain", 1))
 
     def twin(self, layer: Layer) -> "Member":
         """The same constraint on the layer's counterpart in a copy of the model."""

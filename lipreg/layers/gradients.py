@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, inference_mode, nn
 from torch.autograd.graph import get_gradient_edge
 
 from .layer import Layer
@@ -43,6 +43,7 @@ class GradientHook:
         if parameter is not self._parameter and parameter.requires_grad:
             self._register(parameter)
 
+    @inference_mode(False)
     def _register(self, parameter: Tensor) -> None:
         self._parameter, trainable = parameter, parameter.requires_grad
         parameter.requires_grad_()  # a frozen one takes no hooks, but keeps those it has

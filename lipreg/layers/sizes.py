@@ -21,7 +21,7 @@ class InputSizes:
         self._hooks = {layer: _Recorder(layer.operator) for layer in layers if layer.operator.spatial_axes}
         self.is_recording = bool(self._hooks)
         self._handles = [
-            module.register_forward_pre_hook(hook, with_kwargs=True)
+            module.register_forward_hook(hook, with_kwargs=True)
             for layer, hook in self._hooks.items()
             for module in layer.users
         ]
@@ -49,17 +49,20 @@ class InputSizes:
 
 
 class _Recorder:
-    """A forward pre-hook that refers to nothing else, so the model can be copied and pickled with it."""
+    """A forward hook that refers to nothing else, so the model can be copied and pickled with it."""
 
     def __init__(self, convolution: Any) -> None:
         self.axes, self.grows_with_size = convolution.spatial_axes, convolution.grows_with_size
+        self.transposed = convolution.transposed
         self.sizes: tuple[Size, ...] = ()
         self.reported: tuple[Size, ...] = ()
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if torch.compiler.is_exporting():
             return
         size = tuple((args[0] if args else next(iter(kwargs.values()))).shape[-self.axes :])
+        if self.transposed and (len(args) > 1 or "output_size" in kwargs):
+            size = tuple(n + 1 for n in size)  # the matrix for any output size is part of that for a longer input
         if self.grows_with_size:  # a maximum needs no comparison, which would make torch.compile specialize on the size
             self.sizes = (tuple(max(lengths) for lengths in zip(size, *self.sizes or [size], strict=True)),)
         elif size not in self.sizes:

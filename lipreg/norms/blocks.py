@@ -32,6 +32,7 @@ class BlockTracker(IterativeTracker):
     @classmethod
     def clip_(cls, trackers: Sequence[Self], weights: Sequence[Tensor], bounds: Tensor) -> Tensor:
         """Clip after an update. Return how much was taken from each weight, which is NaN for one that is not finite."""
+        cls.estimates(trackers, weights)  # starting one resets the pace, which must not happen within an audit
         taken: dict[int, Tensor] = {}
         by_shape = defaultdict(list)
         for index, (tracker, weight) in enumerate(zip(trackers, weights, strict=True)):

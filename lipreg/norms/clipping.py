@@ -36,11 +36,8 @@ def clip_exactly_(matrix: Tensor, bound: float) -> float:
 def clip_whole_(matrices: Sequence[Tensor], bounds: Tensor) -> Tensor:
     """Clip matrices that have the same, small number of rows. Return what `clip_leading_` does."""
     shrink, _, levels = _shrinkers(matrices, bounds)
-    keep = (torch.eye(shrink.shape[1], dtype=shrink.dtype, device=shrink.device) - shrink) * (
-        bounds / levels
-    ).nan_to_num_(1)[:, None, None]
-    for matrix, each in zip(matrices, keep, strict=True):
-        matrix.copy_(each @ matrix)
+    for matrix, each, factor in zip(matrices, shrink, (bounds / levels).nan_to_num_(1), strict=True):
+        matrix.sub_(each @ matrix).mul_(factor)  # under TF32, a product with I - S would round the whole weight
     return matrix_norm(shrink)
 
 

@@ -23,6 +23,7 @@ _LEVELS = (
     _Effort(12, 1, math.inf),
 )
 _FIRST_AUDITS = (1, 3, 7, 15)  # until the last of these, the effort is not lowered
+_AFTER_A_RISE = 6  # the level that follows a rise of the learning rate
 _PATIENCE = 4  # times the level's square: calm updates before it is lowered, since a large drift comes in bursts
 
 # Misses lie far inside the 5% that is promised, since an audit sees only one update of many.
@@ -42,6 +43,7 @@ class Pace:
         calm_from: The update from which the effort may be lowered.
         audited_at: The update of the last audit.
         sample: The entries that it saw.
+        lowest_rate: The lowest learning rate since a rise in it last raised the effort.
     """
 
     level: int = 4
@@ -49,11 +51,19 @@ class Pace:
     calm_from: int = _FIRST_AUDITS[-1]
     audited_at: int = 0
     sample: list[float] = field(default_factory=list)
+    lowest_rate: float = math.inf
 
     @property
     def steps(self) -> int:
         """The effort of a quick estimate, in Lanczos steps."""
         return _LEVELS[self.level].steps
+
+    def expect(self, rate: float) -> None:
+        """Raise the effort at once if the learning rate has doubled, as at a warm restart: an audit comes too late."""
+        if rate > 2 * self.lowest_rate:
+            self.level, self.calm_from = max(self.level, _AFTER_A_RISE), self.updates + _LEVELS[0].gap
+            self.lowest_rate = rate
+        self.lowest_rate = min(self.lowest_rate, rate)
 
     def count_update(self) -> bool:
         """Return whether this update is to be audited."""

@@ -22,6 +22,9 @@ from .precision import at_least_single
 
 _AUDIT_STEPS = 12
 _AUDIT_SHAKE = 0.2
+_MOST_FOLLOWED = (
+    4  # of more input sizes than this, updates follow those on which `converge` last found the largest norms
+)
 _SMALL = 2**16  # a matrix with so few entries costs less in another layer's steps than in fewer steps of its own
 
 
@@ -82,6 +85,7 @@ class IterativeTracker(Tracker):
     def __init__(self, operator: VectorOperator, steps: int | None = None) -> None:
         super().__init__(operator, 2)
         self._unsized = operator
+        self._followed: tuple[Size, ...] = ()
         self.needs_size = operator.lacks_size
         self.estimate: Estimate | None = None
         self.pace, self._fixed_steps = Pace(), steps
@@ -100,6 +104,9 @@ class IterativeTracker(Tracker):
         previous: Tensor | None = None,
     ) -> Tensor:
         """``previous`` holds the norms before the update, for a caller who must not be given one that is too low."""
+        for tracker, weight in zip(trackers, weights, strict=True):
+            if tracker.estimate is None and tracker._fixed_steps:  # a new input size, and no audit to catch up in
+                cls.converge([tracker], [weight])
         estimates = cls.estimates(trackers, weights)
         if weights[0].is_cuda and torch.cuda.is_current_stream_capturing():  # a graph replays one effort for ever
             return refine(estimates, weights, trackers[0]._fixed_steps or _AUDIT_STEPS)
@@ -152,6 +159,11 @@ class IterativeTracker(Tracker):
         if trackers[0].needs_size:
             norms = [tracker.operator.norm(weight, 2).item() for tracker, weight in zip(trackers, weights, strict=True)]
             return weights[0].new_tensor(norms, dtype=at_least_single(weights[0].dtype))
+        for tracker, weight in zip(trackers, weights, strict=True):
+            if len(tracker.sizes) > _MOST_FOLLOWED:
+                each = [Estimate.start(tracker._unsized.at(size).capped(), weight) for size in tracker.sizes]
+                largest = converge(each, [weight] * len(each)).topk(_MOST_FOLLOWED).indices.sort().values.tolist()
+                tracker._follow_sizes([tracker.sizes[index] for index in largest])
         return converge(cls.estimates(trackers, weights), weights)
 
     @classmethod
@@ -174,14 +186,23 @@ class IterativeTracker(Tracker):
         """With no size at all, the norm is that on large inputs."""
         if not self._unsized.spatial_axes:
             return False
-        self.sizes = self._unsized.deciding_sizes([*self.sizes, *sizes])
-        operator, self.needs_size = self._unsized.on_sizes(self.sizes).capped(), False
-        if changed := operator != self.operator:
+        former = self.operator, self.sizes
+        self.sizes, self.needs_size = self._unsized.deciding_sizes([*self.sizes, *sizes]), False
+        if len(self.sizes) <= _MOST_FOLLOWED or not self._followed:
+            self._follow_sizes(self.sizes[:_MOST_FOLLOWED])
+        return former != (self.operator, self.sizes)
+
+    def _follow_sizes(self, sizes: Sequence[Size]) -> None:
+        self._followed, operator = tuple(sizes), self._unsized.on_sizes(sizes).capped()
+        if operator != self.operator:
             self.operator, self.estimate = operator, None
-        return changed
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"sizes": None if self.needs_size else self.sizes, "pace": asdict(self.pace)}
+        state = {
+            "sizes": None if self.needs_size else self.sizes,
+            "followed": self._followed,
+            "pace": asdict(self.pace),
+        }
         return state | ({"u": self.estimate.u, "v": self.estimate.v} if self.estimate else {})
 
     def load_state_dict(self, state: Mapping[str, Any], weight: Tensor) -> None:
@@ -189,6 +210,7 @@ class IterativeTracker(Tracker):
         self.operator, self.sizes, self.needs_size = self._unsized, (), self._unsized.lacks_size
         if state["sizes"] is not None:
             self.add_sizes(map(tuple, state["sizes"]))
+            self._follow_sizes(state.get("followed") or self.sizes)
         self.estimate = None
         if "v" in state:
             (self.estimate,) = [kept] if kept and kept.operator == self.operator else self.estimates([self], [weight])

@@ -43,6 +43,9 @@ def test_radii_do_not_depend_on_tf32_or_autocast():
 IN_A_NEW_PROCESS = """
 import os, torch, lipreg.bounds
 cudnn, model, x = torch.backends.cudnn, torch.nn.Linear(2, 2), torch.ones(1, 2)
+if hasattr(torch.backends, "fp32_precision"):  # whether this reaches convolutions depends on torch's version
+    torch.backends.fp32_precision = "ieee"
+    untouched, torch.backends.fp32_precision = cudnn.conv.fp32_precision, "none"
 lipreg.bounds.lipschitz_bound(model, x, 2)
 if not os.fork():
     model(x).sum().backward()
@@ -51,7 +54,7 @@ assert os.wait()[1] == 0, "autograd fails in a fork"
 if hasattr(torch.backends, "fp32_precision"):
     torch.backends.fp32_precision = "ieee"
     lipreg.bounds.lipschitz_bound(model, x, 2)
-    assert cudnn.conv.fp32_precision == "ieee", "TF32 was pinned"
+    assert cudnn.conv.fp32_precision == untouched, "TF32 was pinned"
     torch.backends.fp32_precision = "none"
 cudnn.allow_tf32 = False
 lipreg.bounds.certify(model, [(x, torch.zeros(1))], 2)

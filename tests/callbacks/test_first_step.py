@@ -158,9 +158,14 @@ def test_integers_that_meet_no_embedding_get_all_but_the_jacobian():
 
 
 def test_watching_a_compiled_model_compiles_nothing_more():
+    class Network(nn.Sequential):  # torch 2.11 compiles no `forward` of torch's own
+        def forward(self, x):
+            return super().forward(x)
+
     def compilations(*callbacks):
         torch.compiler.reset()
         model, graphs = Model(), []
+        model.net = Network(model.net)
         model.net.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward, fullgraph=True)
         trainer(*callbacks).fit(model, loader())
         assert not model.net._forward_pre_hooks

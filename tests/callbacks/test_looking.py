@@ -67,3 +67,15 @@ def test_an_edit_during_a_validation_is_kept():
     trainer(LipschitzProjection(0.5, 2), val_check_interval=4, max_epochs=1, num_sanity_val_steps=0).fit(
         Editing(), loader(), loader(8)
     )
+
+
+def test_a_module_with_its_own_state_dict_saves_settled_weights_and_the_constraints_state():
+    class Own(Plain):
+        def state_dict(self):
+            return self.net.state_dict(prefix="net.")
+
+    callback = SpectralNormalization(iterations=1)
+    trainer(callback, ModelCheckpoint(".", "saved", every_n_train_steps=3), max_steps=3).fit(Own(), loader())
+    saved = torch.load("saved.ckpt", weights_only=True)
+    assert torch.linalg.matrix_norm(saved["state_dict"]["net.6.weight"], 2).item() == pytest.approx(1, rel=1e-5)
+    assert saved["callbacks"][callback.state_key]["steps"] == 3

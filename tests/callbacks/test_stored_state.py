@@ -7,6 +7,7 @@ import torch
 from training import Plain, loader, trainer
 
 from lipreg import LipschitzProjection, SpectralNormalization
+from lipreg.constraints import project_after_step
 from lipreg.constraints.stored import VERSION as STATE_VERSION
 
 STORED = Path(__file__).parent / "stored"
@@ -37,3 +38,13 @@ def test_a_newer_format_is_refused():
     callback.load_state_dict({"version": STATE_VERSION + 1})
     with pytest.raises(ValueError, match="needs a newer release"):
         trainer(callback).fit(Plain(), loader())
+
+
+def test_format_1_of_a_wide_clipped_layer_which_stored_no_vectors():
+    layer = torch.nn.Linear(70, 80)
+    handle = project_after_step(layer, optimizer := torch.optim.SGD(layer.parameters(), 0.01), 1, 2, method="clip")
+    stored = {"size": (), "reference": None, "norm": None, "settled": False}
+    handle.load_state_dict({"version": 1, "steps": 5, "layers": {"": stored}})
+    layer(torch.randn(4, 70)).sum().backward()
+    optimizer.step()
+    assert torch.linalg.matrix_norm(layer.weight, 2).item() == pytest.approx(1, rel=0.02)

@@ -126,3 +126,23 @@ def test_clipping_a_wide_layer_trains_like_the_exact_clip_and_seldom_waits_for_t
     assert values[2] > 1
     assert (ours.weight - exact.weight).norm() < 0.02 * exact.weight.norm()
     assert len(Waits.steps) <= len(inputs) / 8
+
+
+@pytest.mark.parametrize("method", ["clip", "spectral"])
+def test_a_jump_of_the_learning_rate_is_met_at_once(method):
+    errors = lag.errors(lag.mlp(72), method, lambda step: 1e-6 if step < 130 else 0.01, 150)
+    assert errors.max() <= 0.05
+
+
+def test_under_tf32_clipping_leaves_a_feasible_weight_as_it_is():
+    class Rounding(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            rounds = function.overloadpacket.__name__ in ("mm", "bmm")
+            return function(*(each.half().float() if rounds else each for each in args), **kwargs or {})
+
+    layer = nn.Linear(20, 10)
+    project_after_step(layer, optimizer := torch.optim.SGD(layer.parameters()), 5, 2, method="clip")
+    before = layer.weight.clone()
+    with Rounding():
+        optimizer.step()
+    assert torch.equal(layer.weight, before)

@@ -227,3 +227,59 @@ def test_a_replayed_step_keeps_following_the_weights(name):
             with handle.settled():  # a checkpoint must not move the state to other memory
                 pass
     assert max(layer_norms(model, 2).values()) == pytest.approx(1, abs=0.02)
+
+
+def test_many_input_sizes_all_meet_the_bound_and_a_step_follows_only_four():
+    layer, sizes = nn.Conv1d(2, 2, 3, 2, 1, padding_mode="reflect"), range(14, 2, -1)
+    with normalize_spectrum(layer, optimizer := torch.optim.Adam(layer.parameters(), 0.03)) as handle:
+        for size in sizes:
+            step(layer, optimizer, (2, size))
+    assert max(true_norm(layer, 2, (2, size)) for size in sizes) == pytest.approx(1, rel=0.01)
+    assert len(handle.state_dict()["layers"][""]["v"]) <= 4 * 2 * 14
+
+
+def test_a_fixed_number_of_iterations_catches_up_with_a_new_size():
+    layer = nn.Conv1d(8, 8, 3, padding=1)
+    normalize_spectrum(layer, optimizer := torch.optim.SGD(layer.parameters(), 0), iterations=1)
+    for size in (4, 20):
+        step(layer, optimizer, (8, size))
+        assert true_norm(layer, 2, (8, size)) == pytest.approx(1, rel=0.01)
+
+
+def test_a_transposed_convolution_that_is_told_its_output_size():
+    class Upsampling(nn.Sequential):
+        def forward(self, x):
+            return self[0](x, output_size=[2 * x.shape[-1]])
+
+    model = Upsampling(nn.ConvTranspose1d(2, 2, 3, 2, 1))
+    assert layer_norms(model, 2, torch.zeros(1, 2, 1))["0"] >= true_norm(model, 2, (2, 1))
+
+
+def test_a_zero_layer_that_a_relative_scale_leaves_free_stays_finite():
+    layer = nn.Linear(3, 3)
+    layer.weight.data.zero_()
+    with pytest.warns(UserWarning, match="left free"):
+        normalize_spectrum(layer, optimizer := torch.optim.SGD(layer.parameters(), 0.01), relative=True)
+    for _ in range(20):
+        step(layer, optimizer, (3,))
+    assert 0 < layer.weight.norm() < 10
+
+
+@pytest.mark.parametrize("name", ["rescale", "spectral"])
+def test_weights_may_be_loaded_before_the_constraint_is_attached(name):
+    layer, resumed = nn.Conv2d(2, 2, 3, padding=1), nn.Conv2d(2, 2, 3, padding=1)
+    layer.weight.data.abs_()
+    with L2[name](layer, optimizer := torch.optim.SGD(layer.parameters(), 0.01)) as handle:
+        step(layer, optimizer, (2, 2, 2))
+    resumed.load_state_dict(layer.state_dict())
+    L2[name](resumed, torch.optim.SGD(resumed.parameters())).load_state_dict(handle.state_dict())
+    torch.testing.assert_close(resumed.weight, layer.weight)
+
+
+def test_a_first_call_in_inference_mode():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Sigmoid())
+    project_after_step(model, optimizer := torch.optim.SGD(model.parameters()), 1, 2, method="orthogonal", network=True)
+    with torch.inference_mode():
+        model(torch.ones(1, 3))
+    step(model, optimizer, (3,))
+    assert true_norm(model[0], 2, (3,)) == pytest.approx(4, rel=0.01)

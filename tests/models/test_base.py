@@ -96,7 +96,11 @@ def test_regression_learns_and_scores_as_scikit_learn_does(build):
     (scores,) = runner.test(model, data, verbose=False)
     x, y = data.test[:]
     z = model(x).detach()[:, 0]
-    expected = {"test/loss": F.mse_loss(z, y).item(), "test/r2": r2_score(y, z), "test/mae": mean_absolute_error(y, z)}
+    expected = {
+        "test/loss": F.mse_loss(z, y).item(),
+        "test/r2": r2_score(y.numpy(), z.numpy()),
+        "test/mae": mean_absolute_error(y.numpy(), z.numpy()),
+    }
     assert scores == pytest.approx(expected, rel=1e-4)
     assert scores["test/r2"] > 0.9
 

@@ -36,6 +36,7 @@ class Normalize(Rule):
 
     def after_update(self, group: Group, weights: list[Tensor]) -> Tensor:
         previous = torch.stack([member.state["gain"] for member in group.members]).mul_(group.bounds)
+        previous.nan_to_num_(posinf=0)  # a layer that is left free has an infinite bound
         _normalize(group, weights, norms := group.follow(weights, previous=previous))
         return norms
 
