@@ -28,7 +28,7 @@ class ConstraintCallback(Callback):
     """Keeps a `Constraint` attached during ``fit``. ``validate``, ``test`` and ``predict`` leave the weights alone.
 
     The weights are settled for good at the end of each epoch. A checkpoint or a validation at any other time sees them
-    settled only while it lasts, so that how often one looks does not change the training.
+    settled only until training goes on, so that how often one looks does not change the training.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -88,6 +88,7 @@ class ConstraintCallback(Callback):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._validation.close()
         if self._constraint:  # a schedule may have called `strategy.setup_optimizers`
             self._constraint.follow(trainer.optimizers)
 
@@ -100,10 +101,6 @@ class ConstraintCallback(Callback):
         else:
             for copy in (None, *self._averages):
                 self._validation.enter_context(self._constraint.settled(copy))
-
-    @override
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validation.close()
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -149,6 +146,7 @@ class ConstraintCallback(Callback):
         return {**vars(self), **fresh, "_bounds": self.bounds}
 
     def _settle(self, trainer: Trainer) -> Constraint:
+        self._validation.close()
         if self._constraint:
             self._constraint.settle()
         else:

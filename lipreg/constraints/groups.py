@@ -61,7 +61,8 @@ class Group:
         ratios = bounds / norms
         if not settling and self.margin == 1:
             return ratios.clamp_max_(1)
-        return torch.where(ratios < 1 - 64 * settling * torch.finfo(norms.dtype).eps, ratios * self.margin, 1)
+        overlooked = 64 * torch.finfo(norms.dtype).eps if settling else 0
+        return torch.where(ratios < 1 - overlooked, ratios * self.margin, 1)
 
     def rescale_(self, weights: list[Tensor], norms: Tensor, settling: bool = False) -> None:
         """Gouk's Eq. 14, ``W <- W / max(1, norm / bound)``."""

@@ -39,7 +39,8 @@ class Constraint:
         self._replicas, self._watch = Replicas(), DivergenceWatch()
         self._groups: dict[tuple[Member, ...], list[Group]] = {}
         self._prepared: list[Member] = []  # whose rules have readied them for an update that has not ended yet
-        self._renew_bounds()
+        for member in members if self._network else ():
+            member.asked = None
 
     def attach(
         self, optimizers: Iterable[Optimizer], example_input: Any = None, state: Mapping[str, Any] | None = None
@@ -53,7 +54,7 @@ class Constraint:
                 raise ValueError(f"No optimizer updates any of the layers to constrain: {names}.")
             if state:
                 self.load_state_dict(state)
-            self._membership.hooks += self._network.watch(self._take_on) if self._network else []
+            self._membership.hooks += self._network.watch(self._take_on, self._replicas) if self._network else []
             if example_input is not None and (self._network or any(each.tracker.needs_size for each in members)):
                 run_example(self._model, example_input)
             self.settle()
@@ -77,6 +78,7 @@ class Constraint:
             FloatingPointError: If a weight has become NaN or infinite.
         """
         self._reshard()
+        self._renew_bounds()
         self._membership.hold(self._membership.trainable())
         self._prepared = []
         self._settle_and_check(self._held)
@@ -93,7 +95,8 @@ class Constraint:
         """
         self._reshard()
         members = self._held if copy is None else self._twins(copy)
-        with settling.undone_afterwards(members, lambda: self._settle_and_check(members)) as changed:
+        changes = [self._renew_bounds] * (copy is None) + [lambda: self._settle_and_check(members)]
+        with settling.undone_afterwards(members, changes) as changed:
             yield changed
 
     def settle_copy(self, copy: nn.Module) -> None:
@@ -138,11 +141,14 @@ class Constraint:
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs to go on as if it had not stopped: numbers and tensors only."""
         layers = {member.layer.name: member.state_dict() for member in self._membership.members}
-        return {"version": stored.VERSION, "steps": self._watch.steps, "layers": layers}
+        shapes = self._network.state_dict() if self._network else {}
+        return {"version": stored.VERSION, "steps": self._watch.steps, "layers": layers, "shapes": shapes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore `state_dict`. Load the model's weights too, from the same moment."""
-        layers = stored.layers_of(state, normalizes="gain" in self._membership.members[0].rule.stored)
+        layers = stored.layers_of(state, normalizes=self._membership.members[0].rule.normalizes)
+        if self._network:
+            self._network.load_state_dict(state.get("shapes", {}))
         self._watch, self._groups = DivergenceWatch(state["steps"]), {}
         for member in self._membership.members:
             if member.layer.name in layers:
@@ -163,7 +169,8 @@ class Constraint:
         self._reshard()
         members = self._membership.updated_by(optimizer)
         used = [member for member in members if member.parameter.grad is not None]
-        if self._network:
+        if self._network and len(self._network.bounds) < len(self._network.layers):
+            self._renew_bounds()
             self._network.check_traced([member.layer for member in used])
         new, unsized = self._membership.hold(members), [member for member in used if member.tracker.needs_size]
         if unsized:  # a convolution whose weight is used without calling its module is taken on large inputs
@@ -174,7 +181,7 @@ class Constraint:
             self._settle(self._held if self._network else list(dict.fromkeys(new + unsized)))
         if news := self._membership.sizes.seen(news_only=True):
             self._membership.adopt_sizes([member for member in self._held if not member.tracker.needs_size], news)
-        if due := [member for member in used if member.rule.before_update and member not in self._prepared]:
+        if due := [member for member in used if member.rule.normalizes and member not in self._prepared]:
             self._prepared += due
             for group in self._grouped(due):
                 for weights in group.weights():
@@ -189,7 +196,7 @@ class Constraint:
         for tracker in (member.tracker for member in members if member.tracker.is_iterative):
             tracker.pace.expect(rate)
         self._impose(
-            self._prepared or [m for m in members if m in held and not (m.rule.before_update or m.tracker.needs_size)]
+            self._prepared or [m for m in members if m in held and not (m.rule.normalizes or m.tracker.needs_size)]
         )
 
     def _impose(self, members: Sequence[Member]) -> None:
@@ -212,15 +219,13 @@ class Constraint:
         self._settle(self._membership.hold([m for m in self._membership.trainable() if m.layer in layers]))
 
     def _renew_bounds(self) -> None:
-        if self._network:
+        if self._network and self._membership.optimizers:
             self._network.update(self._replicas)
             for member in self._membership.members:
                 if (bound := self._network.bounds.get(member.layer)) != member.asked:
                     member.asked, self._groups = bound, {}
 
     def _settle_and_check(self, members: Sequence[Member]) -> None:
-        if members == self._held:
-            self._renew_bounds()
         if members and self._membership.sizes.is_recording:
             self._membership.adopt_sizes(members, self._replicas.pooled(self._membership.sizes.seen()))
         self._settle(members)

@@ -35,8 +35,8 @@ def settle(members: Sequence[Member], replicas: Replicas, watch: DivergenceWatch
 
 
 @contextmanager
-def undone_afterwards(members: Sequence[Member], change: Callable[[], object]) -> Iterator[list[Tensor]]:
-    """Make a change to the members for the length of a block, and yield the weights that it altered.
+def undone_afterwards(members: Sequence[Member], changes: Sequence[Callable[[], object]]) -> Iterator[list[Tensor]]:
+    """Make changes to the members for the length of a block, and yield the weights that they altered.
 
     Afterwards the members' state is as it was. So is each weight, unless someone else wrote to it within the block.
     """
@@ -45,7 +45,8 @@ def undone_afterwards(members: Sequence[Member], change: Callable[[], object]) -
     originals = {local_part(parameter): local_part(parameter).clone() for parameter in parameters}
     marks: dict[Tensor, float] = {}
     try:
-        change()
+        for change in changes:
+            change()
         originals = {weight: original for weight, original in originals.items() if not weight.equal(original)}
         marks = {weight: fingerprint(weight) for weight in originals}
         yield list(originals)
@@ -70,7 +71,7 @@ def _settle_group(group: Group, weights: list[Tensor], watch: DivergenceWatch) -
     for member, norm in found.items():
         if member.reference is None and (member.is_relative or not member.asked) and not member.tracker.needs_size:
             _take_reference(member, norm)
-    if not group.trackers[0].needs_size or group.rule.before_update:
+    if not group.trackers[0].needs_size or group.rule.normalizes:
         group.rule.settle(group, weights, norms)
     elif not group.members[0].layer.is_adapted:
         _shrink_for_any_size(group, weights, norms)

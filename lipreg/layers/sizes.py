@@ -63,7 +63,7 @@ class _Recorder:
         size = tuple((args[0] if args else next(iter(kwargs.values()))).shape[-self.axes :])
         if self.transposed and (len(args) > 1 or "output_size" in kwargs):
             size = tuple(n + 1 for n in size)  # the matrix for any output size is part of that for a longer input
-        if self.grows_with_size:  # a maximum needs no comparison, which would make torch.compile specialize on the size
+        if self.grows_with_size:  # only the largest counts, and keeping no more spares torch.compile a graph for each
             self.sizes = (tuple(max(lengths) for lengths in zip(size, *self.sizes or [size], strict=True)),)
         elif size not in self.sizes:
             self.sizes += (size,)

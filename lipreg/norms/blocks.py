@@ -34,7 +34,7 @@ class BlockTracker(IterativeTracker):
         """Clip after an update. Return how much was taken from each weight, which is NaN for one that is not finite."""
         cls.estimates(trackers, weights)  # starting one resets the pace, which must not happen within an audit
         taken: dict[int, Tensor] = {}
-        by_shape = defaultdict(list)
+        by_shape = defaultdict(list)  # matrices share calls if they have as many rows or, if large, as large a block
         for index, (tracker, weight) in enumerate(zip(trackers, weights, strict=True)):
             rows = min(tracker.operator.output_dimension(weight), tracker.operator.input_dimension(weight))
             by_shape[(rows, 0) if rows <= _FEW_ROWS else (0, tracker._fit_block(weight, rows))].append(index)
@@ -45,9 +45,9 @@ class BlockTracker(IterativeTracker):
                 amounts = clip_leading_(matrices, blocks, limits) if block_size else clip_whole_(matrices, limits)  # type: ignore[arg-type]
             taken.update(zip(indices, amounts.unbind(), strict=True))
         amounts = torch.stack([taken[index] for index in range(len(weights))])
-        if due := [
-            i for i, tracker in enumerate(trackers) if tracker.block is not None and tracker.pace.count_update()
-        ]:
+        paces = {index: tracker.pace for index, tracker in enumerate(trackers) if tracker.block is not None}
+        # Adam's second update is the first to raise many singular values at once, so it is audited too.
+        if due := [index for index, pace in paces.items() if pace.count_update() or pace.updates == 2]:
             norms = cls.audit([trackers[i] for i in due], [weights[i] for i in due])
             table = torch.stack([norms, bounds[due], amounts[due]], 1).tolist()
             for index, (norm, bound, amount) in zip(due, table, strict=True):

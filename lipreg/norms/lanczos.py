@@ -79,10 +79,11 @@ def refine(estimates: Sequence[Estimate], weights: Sequence[Tensor], steps: int,
         weights: Detached, and all of one device and type.
         shake: How much noise to add to the start, which may lack a direction that has grown since it was found.
     """
-    batches = defaultdict(list)
+    batches: dict[object, list[int]] = defaultdict(list)
     for index, estimate in enumerate(estimates):
-        length = max(estimate.u.numel(), estimate.v.numel(), 2**12)  # vectors in a batch are padded to one length
-        batches[length.bit_length() // 2 if length < _ALONE else -1 - index].append(index)
+        # A batch is padded to one length, so its vectors' lengths must lie within a factor of four, or be short.
+        length = max(estimate.u.numel(), estimate.v.numel(), 2**12)
+        batches[length.bit_length() // 2 if length < _ALONE else estimate].append(index)
     with without_autocast(weights[0]):
         norms = [
             _lanczos([estimates[i] for i in batch], [weights[i] for i in batch], steps, shake)

@@ -85,8 +85,10 @@ class Pace:
             / elapsed
         )
         self.sample, self.audited_at = sample, self.updates
-        # A direction can grow unseen below the leading one. That is likely where entries move fast, and early on.
-        drift = max(miss / elapsed if drift is None else drift, moved / 8, 20 * moved**2, 0.03 / (self.updates + 15))
+        seen = miss / elapsed if drift is None else drift
+        # A direction can also grow unseen below the leading one. That is likely where the entries move fast, and early
+        # in training. The constants were fitted on `benchmarks.lag`.
+        drift = max(seen, moved / 8, 20 * moved**2, 0.03 / (self.updates + 15))
         needed = sum(drift > effort.most_drift for effort in _LEVELS)
         if miss > _NOTABLE_MISS:
             needed = max(needed, self.level + (miss > _LARGE_MISS) + (miss > 2 * _LARGE_MISS))

@@ -9,8 +9,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def test_the_speed_benchmark_prints_a_figure_for_each_target(capsys):
-    pattern = "(clip: 1K|l2 projection: small|other constraints: small) MLP, loop|settling: small|calls.*SGD|fourth step: small"
-    main([pattern, "--rounds", "2", "--seconds", "0"])
+    loops = "(clip: 1K|l2 projection: small|other constraints: small) MLP, loop"
+    main([f"{loops}|settling: small|calls.*SGD|fourth step: small", "--rounds", "2", "--seconds", "0"])
     rows = re.findall(r"^\| .* \| (.*) \| (-?[\d.]+)[x%]? \| .* \| .* \| .* \|$", capsys.readouterr().out, re.MULTILINE)
     assert len(rows) == 13
     assert float(dict(rows)["l-inf: calls added"]) <= 70  # 60 on average: the first step also builds what is kept

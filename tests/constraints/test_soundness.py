@@ -283,3 +283,18 @@ def test_a_first_call_in_inference_mode():
         model(torch.ones(1, 3))
     step(model, optimizer, (3,))
     assert true_norm(model[0], 2, (3,)) == pytest.approx(4, rel=0.01)
+
+
+def test_a_bounded_network_remembers_its_input_shapes_when_it_resumes():
+    def attached():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.AdaptiveAvgPool1d(1))
+        return model, project_after_step(model, torch.optim.SGD(model.parameters()), 1, 2, network=True)
+
+    (model, handle), (resumed, other) = attached(), attached()
+    for size in (16, 4):
+        model(torch.ones(2, 1, size))
+    handle.settle()
+    other.load_state_dict(handle.state_dict())
+    resumed(torch.ones(2, 1, 16))
+    assert other.bounds == handle.bounds == {"0": pytest.approx(2)}  # the mean of four values halves a distance

@@ -126,3 +126,20 @@ def test_replicas_stay_identical_whatever_the_kernels_do():
         return weights(model.state_dict())
 
     torch.testing.assert_close(*on_two_ranks(lambda: [fit(m) for m in METHODS if m.is_constraint]), rtol=0, atol=0)
+
+
+def test_ranks_may_first_call_different_bounded_networks():
+    class Experts(Plain):
+        def training_step(self, batch, batch_idx):
+            return -self.net[(self.global_rank + batch_idx) % 2](batch[0]).square().sum()
+
+    def fit():
+        torch.manual_seed(0)
+        model = Experts(torch.nn.ModuleList([torch.nn.Linear(6, 6) for _ in range(2)]))
+        projection = LipschitzProjection(0.5, 2, network="net.*")
+        trainer(projection, devices=2, strategy="ddp_find_unused_parameters_true").fit(model, loader(32))
+        return model.state_dict()
+
+    first, second = on_two_ranks(fit)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert torch.linalg.matrix_norm(first["net.1.weight"], 2).item() == pytest.approx(0.5, rel=1e-3)

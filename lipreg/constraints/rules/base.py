@@ -20,15 +20,17 @@ class Rule(ABC):
         strict: Whether the bound must hold after every update.
         is_approximate: Whether settling must leave a weight alone that the rule's own estimate accepts.
         stored: The keys of that state.
-        before_update: If given, it is called with a group and its weights once their gradients are ready.
+        normalizes: Whether the optimizer works on a multiple of the weight, which `before_update` must put in place.
         convert_gradient: If given, it is called with a member, a gradient to change in place, and the weight.
     """
 
     strict: bool = False
     is_approximate: bool = False
     stored: ClassVar[tuple[str, ...]] = ()
-    before_update: ClassVar[Any] = None
+    normalizes: ClassVar[bool] = False
     convert_gradient: ClassVar[Any] = None
+
+    def before_update(self, group: Group, weights: list[Tensor]) -> None: ...  # noqa: B027
 
     @abstractmethod
     def after_update(self, group: Group, weights: list[Tensor]) -> Tensor:

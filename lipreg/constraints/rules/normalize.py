@@ -19,7 +19,7 @@ _LEAST_GAIN = 1e-12  # weight decay could take W further, to where its gradient 
 
 
 class Normalize(Rule):
-    stored = ("gain", "sample")
+    stored, normalizes = ("gain", "sample"), True
 
     def convert_gradient(self, member: Member, gradient: Tensor, weight: Tensor) -> None:
         """``G <- (G - <G, N> u v^T / c) * c / sigma``. Until a convolution's size is known, sigma is a constant."""
@@ -56,7 +56,7 @@ def _gains(group: Group, weights: list[Tensor]) -> Tensor:
     """``sigma / c`` for each weight; 1 for one that was replaced, and so is the new ``W``."""
     now = torch.stack([sampled(weight) for weight in weights])
     for member, sample in zip(group.members, now, strict=True):
-        if len(member.state) < 2:
+        if "sample" not in member.state:
             member.state = {"gain": sample.new_ones(()), "sample": sample.clone()} | member.state
     then = torch.stack([member.state["sample"] for member in group.members])
     replaced = vector_norm(now - then, torch.inf, 1) > _REPLACED * vector_norm(then, torch.inf, 1)
