@@ -118,7 +118,7 @@ def read_batch(model: Model, batch: Any, input_name: str | None = None) -> Examp
     A batch is a tensor; a mapping of keyword arguments, perhaps with ``labels``; or a sequence of the arguments that
     the model requires and then the targets. In a sequence the arguments may come together, as a tuple or a mapping.
 
-    Example:
+    Examples:
         >>> import torch
         >>> x, y = torch.ones(5, 3), torch.zeros(5)
         >>> call, targets = read_batch(nn.Linear(3, 2), {"image": x, "label": y})

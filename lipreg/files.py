@@ -40,7 +40,7 @@ def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
 def csv_text(table: DataFrame) -> str:
     """Return the table as CSV, with an apostrophe before any text that a spreadsheet would take for a formula.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> csv_text(pd.DataFrame({"label": ["=1+1", "-1", "+"]})).split()
         ['label', "'=1+1", '-1', '+']

@@ -64,7 +64,7 @@ def attack(
         features: A boolean mask that broadcasts to one sample. Only the features where it is true are perturbed.
         input_name: Which of several inputs is perturbed, if that is not plain.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 2, bias=False)
         >>> model.weight.data = torch.tensor([[3.0, 0.0], [0.0, 4.0]])
         >>> attack(model, [(torch.eye(2), torch.tensor([0, 1]))], p=2).radii

@@ -83,7 +83,7 @@ def lipschitz_bound(
     Raises:
         ValueError: If the model cannot be traced, or its weights are not finite.
 
-    Example:
+    Examples:
         >>> import torch
         >>> model = nn.Sequential(nn.Linear(2, 1), nn.Sigmoid())
         >>> model[0].weight.data, model[0].bias.data = torch.tensor([[3.0, 4.0]]), torch.zeros(1)

@@ -41,7 +41,7 @@ def certify(model: nn.Module, loader: Iterable[Any], p: Order, *, input_name: st
     Raises:
         ValueError: If the model cannot be traced, has an operation with no bound, or mixes the samples of a batch.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 2, bias=False)
         >>> model.weight.data = torch.tensor([[3.0, 0.0], [0.0, 4.0]])
         >>> certificate = certify(model, [(torch.eye(2), torch.tensor([0, 1]))], p=2)

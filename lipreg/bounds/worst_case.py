@@ -46,7 +46,7 @@ class WorstCase:
     Raises:
         ValueError: If the model cannot be traced or has no bound, or if a further input sets its slopes.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(2, 8), nn.Sigmoid(), nn.Linear(8, 1))
         >>> worst = WorstCase(model, torch.zeros(1, 2), p=2)
         >>> round(worst.bound(dict.fromkeys(worst.weights, 4.0)), 6)

@@ -43,7 +43,7 @@ def layout(tags: Iterable[str], by: str, prefix: str = "") -> Layout:
         by: What their horizontal axis counts, `"epoch"` or `"step"`, for the headings.
         prefix: A pattern for what stands before each tag in the event file.
 
-    Example:
+    Examples:
         >>> {group: list(charts) for group, charts in layout(["val/loss", "lr"], by="epoch").items()}
         {'Training, by epoch': ['Loss']}
     """

@@ -33,7 +33,7 @@ class ComplexityMonitor(Callback):
             only the weights are measured.
         every_n_epochs: Measure in every n-th epoch, beside the first time and the end of training.
 
-    Example:
+    Examples:
         >>> monitor = ComplexityMonitor(module="critic", unpack=lambda batch: batch["image"])
     """
 

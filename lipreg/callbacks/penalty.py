@@ -36,7 +36,7 @@ class Penalty(Callback):
         jacobian_every_n_steps: Apply the Jacobian term in every n-th optimizer update only, n times as strongly.
         input_name: Which argument of the network is ``x``, where its names and sizes leave that open.
 
-    Example:
+    Examples:
         >>> trainer = Trainer(callbacks=[Penalty(jacobian=0.01, module="net")], logger=False)
     """
 

@@ -70,7 +70,7 @@ class NoisyDataModule(LightningDataModule):
         val: The validation split.
         test: The test split.
 
-    Example:
+    Examples:
         >>> data = NoisyDataModule("digits", noise=3.0)
         >>> data.setup()
         >>> data.input_shape, data.num_classes, len(data.train)

@@ -19,7 +19,7 @@ def add_noise(x: Tensor, y: Tensor | None, level: float, generator: np.random.Ge
         level: The paper's noise factor ``t``.
         generator: The only source of randomness.
 
-    Example:
+    Examples:
         >>> x, y = torch.tensor([[0.0, 5.0], [2.0, 5.0]]), torch.tensor([0, 0])
         >>> add_noise(x, y, 1.0, np.random.default_rng(0))[:, 1]  # a constant feature stays as it is
         tensor([5., 5.])

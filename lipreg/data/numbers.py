@@ -19,7 +19,7 @@ MAY_BE_AMOUNT = rf"^\W*(?:(?:{OTHER_CURRENCY}) ?-?)?[0-9]|[0-9][.,][0-9]|(?i:\b{
 def parse_numbers(text: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series]:
     """Return each text's number and its unit. The number is signed, grouped, in brackets if negative, or in percent.
 
-    Example:
+    Examples:
         >>> numbers, units = parse_numbers(pd.Series(["1.234,5", "12 %", "(€7)", "50 kg", "1.5"]), ",")
         >>> numbers.tolist(), units.tolist()
         ([1234.5, 0.12, -7.0, 50.0, nan], ['', '%', '€', 'kg', ''])

@@ -35,7 +35,7 @@ def jacobian_penalty(
         projections: The number of directions. With one per output, or more, the value is exact.
         generator: The source of the directions. By default torch's own.
 
-    Example:
+    Examples:
         >>> x = torch.ones(5, 2, requires_grad=True)
         >>> round(jacobian_penalty(x * torch.tensor([3.0, 4.0]), x, projections=2).item(), 3)
         25.0
@@ -74,7 +74,7 @@ def jacobian_forward(
         args: Further positional arguments of the model, such as a mask. They are held fixed.
         kwargs: Its keyword arguments, also held fixed.
 
-    Example:
+    Examples:
         >>> logits, penalty = jacobian_forward(torch.nn.Linear(4, 3), torch.ones(8, 4))
         >>> (logits.mean() + 0.01 * penalty).backward()
     """
@@ -107,7 +107,7 @@ def gradient_penalty(
         one_sided: Whether smaller norms cost nothing either.
         generator: The source of the points. By default torch's own.
 
-    Example:
+    Examples:
         >>> real, fake = torch.randn(2, 8, 4)
         >>> gradient_penalty(lambda x: 3 * x[:, 0], real, fake).item()
         4.0

@@ -24,7 +24,7 @@ def margin_loss(logits: Tensor, labels: Tensor, head: Tensor, radius: float, tem
         radius: The distance to train for. About 1.5 times the radius to certify works well.
         temperature: `T`, in the units of the radius. Towards 0, the loss becomes `max(0, radius - min_j d_j)`.
 
-    Example:
+    Examples:
         >>> head = torch.tensor([[3.0, 0.0], [0.0, 4.0]])
         >>> margin_loss(torch.tensor([[6.0, 1.0]]), torch.tensor([0]), head, radius=3.0, temperature=0.01)
         tensor(2.)

@@ -21,7 +21,7 @@ def margins(logits: Tensor, labels: Tensor) -> Tensor:
         logits: Of shape `(m, classes)`. A single output is read as the logit of class 1 against class 0.
         labels: The `m` class indices.
 
-    Example:
+    Examples:
         >>> margins(torch.tensor([[3.0, 1.0], [2.0, 1.5]]), torch.tensor([0, 1]))
         tensor([ 2.0000, -0.5000])
     """

@@ -16,7 +16,7 @@ def penalized_weights(model: nn.Module) -> list[Tensor]:
 
     Biases and the gains of normalization layers are left out.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
         >>> [tuple(weight.shape) for weight in penalized_weights(model)]
         [(4, 3)]
@@ -41,7 +41,7 @@ def l2_penalty(weights: nn.Module | Tensor | Iterable[Tensor]) -> Tensor:
         weights: Tensors, or a model, which stands for its `penalized_weights`. A sharded weight
             (DTensor) counts in full, so every rank must make the call.
 
-    Example:
+    Examples:
         >>> l2_penalty([torch.ones(2, 3), torch.full((1, 1), 2.0)])
         tensor(10.)
     """
@@ -66,7 +66,7 @@ def darc1_penalty(logits: Tensor) -> Tensor:
     Args:
         logits: The outputs `z` for `m` samples, of shape `(m, ...)`.
 
-    Example:
+    Examples:
         >>> darc1_penalty(torch.tensor([[1.0, -4.0], [3.0, 2.0]]))
         tensor(3.)
     """
@@ -79,7 +79,7 @@ def lcnn_penalty(logits: Tensor) -> Tensor:
     Args:
         logits: The outputs `z` for `m` samples, of shape `(m, ...)`.
 
-    Example:
+    Examples:
         >>> lcnn_penalty(torch.tensor([[1.0, -4.0], [3.0, 2.0]]))
         tensor(15.)
     """

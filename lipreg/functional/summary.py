@@ -58,7 +58,7 @@ def complexity(
         layers: The layers whose weights count. By default as for `weight_norms`, with its warning.
         input_name: The argument of `forward` for which the Jacobian is taken, where several could be meant.
 
-    Example:
+    Examples:
         >>> totals, norms = complexity(nn.Sequential(nn.Linear(4, 3)), [(torch.ones(2, 4), torch.tensor([0, 2]))])
         >>> round(totals["jacobian"] / totals["l2"], 4), list(norms["l2"])
         (1.0, ['0'])

@@ -50,7 +50,7 @@ def weight_norms(model: nn.Module, example_input: Any = None, layers: Selectors 
         layers: The layers to measure. By default all but embeddings and the gains of LayerNorm and its kin, and a
             warning names the weights that are left out.
 
-    Example:
+    Examples:
         >>> layer = nn.Linear(2, 2)
         >>> layer.weight.data = torch.tensor([[3.0, 0.0], [0.0, -4.0]])
         >>> norms = weight_norms(layer)

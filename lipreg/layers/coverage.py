@@ -19,7 +19,7 @@ def left_out(model: nn.Module, layers: Collection[Layer], reasons: Mapping[str, 
     Args:
         reasons: The reason for some of the other layers, by name. The rest count as not selected.
 
-    Example:
+    Examples:
         >>> from lipreg.layers import find_layers
         >>> model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.PReLU())
         >>> left_out(model, find_layers(model))

@@ -30,7 +30,7 @@ def operator_norm(layer: nn.Module, p: Order, input_shape: Sequence[int] | None 
     Returns:
         A 0-d tensor, in float32 or the layer's float64, with no gradient.
 
-    Example:
+    Examples:
         >>> import torch
         >>> layer = nn.Linear(2, 2)
         >>> layer.weight.data = torch.tensor([[1.0, -2.0], [3.0, 4.0]])
@@ -68,7 +68,7 @@ def layer_norms(
         example_input: A batch, or a tuple or mapping of arguments, that gives each convolution its input size.
         layers: The layers to measure, selected as for the constraints.
 
-    Example:
+    Examples:
         >>> list(layer_norms(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), "inf"))
         ['0', '2']
     """

@@ -36,7 +36,7 @@ def register_layer(cls: ModuleClass, *, weight: str = "weight", output_axis: int
         weight: The parameter's name. A layer's name ends with it, unless it is ``"weight"``.
         output_axis: The parameter's axis that counts the outputs: 0 for ``x @ W.T``, and 1 for ``x @ W``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lipreg import layer_norms
         >>> class Projector(nn.Module):

@@ -43,7 +43,7 @@ class Method:
 
     ``+`` applies two methods at once, at every pair of their strengths.
 
-    Example:
+    Examples:
         >>> method = dropout(0.5) + projection("inf", bounds=[4, 8])
         >>> method.name, [candidate.label for candidate in method.candidates]
         ('Dropout + Projection l-inf', ['0.5 + 4', '0.5 + 8'])
