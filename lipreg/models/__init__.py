@@ -2,6 +2,7 @@
 
 from lipreg.models.activations import GroupSort
 from lipreg.models.base import Classifier, Regressor, TrainingOptions
+from lipreg.models.centering import Center
 from lipreg.models.convolutional import VGG19, PlainCNN, ShallowConvNet, SVHNNet
 from lipreg.models.mlp import MLP
 from lipreg.models.optimizers import MuonWithAdamW
@@ -10,6 +11,7 @@ from lipreg.models.wide_resnet import WideResNet
 __all__ = [
     "MLP",
     "VGG19",
+    "Center",
     "Classifier",
     "GroupSort",
     "MuonWithAdamW",

@@ -10,6 +10,7 @@ from lipreg.checks import one_of
 from lipreg.models.activations import GroupSort
 from lipreg.models.base import Architecture, TrainingOptions
 from lipreg.models.blocks import dense_layers
+from lipreg.models.centering import Center
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -29,6 +30,7 @@ class MLP(Architecture):
         dropout: The share of each hidden layer's units that is dropped in training.
         batch_norm: Whether each hidden layer has BatchNorm.
         activation: ``"relu"``, ``"groupsort"``, ``"gelu"`` or ``"tanh"``.
+        center: Whether the inputs lose their training mean first. See `Center`.
         temperature: The loss sees ``logits / temperature``.
         **options: The optimizer, the schedule and the penalties: see `TrainingOptions`.
 
@@ -47,10 +49,13 @@ class MLP(Architecture):
         batch_norm: bool = False,
         *,
         activation: str = "relu",
+        center: bool = False,
         temperature: float = 1.0,
         **options: Unpack[TrainingOptions],
     ) -> None:
         one_of("activation", activation, _ACTIVATIONS)
         widths = (math.prod(input_shape), *hidden)
         layers = dense_layers(widths, num_classes, dropout, batch_norm, _ACTIVATIONS[activation])
-        super().__init__(nn.Sequential(nn.Flatten(), *layers), input_shape, num_classes, temperature, **options)
+        # One module either way, so that the dense layers keep their names.
+        front = nn.Sequential(nn.Flatten(), Center(widths[0])) if center else nn.Flatten()
+        super().__init__(nn.Sequential(front, *layers), input_shape, num_classes, temperature, **options)
