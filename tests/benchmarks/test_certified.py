@@ -4,23 +4,48 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import certified
+from benchmarks.certified import __main__ as benchmark
+from benchmarks.certified.results import Results
+from benchmarks.certified.rows import ROWS, Row
+from benchmarks.certified.training import Score, Setting
 from lipreg import lipschitz_bound
 
 torchlip = pytest.importorskip("deel.torchlip")
 
+DIVERGING, LEARNING = Setting("sgd", 1e38, 0.4, 0.1), Setting("muon", 0.05, 0.4, 0.1)
+SMALL = Row("digits", 0.25, 0.99, 1, (16,), 3, (DIVERGING, LEARNING), batch_size=128)
 
-def test_both_contenders_learn_and_are_reported(monkeypatch, capsys):
-    monkeypatch.setattr(certified, "HIDDEN", (16,))
-    diverging, learning = certified.Setting("adam", 1e38, 0.25), certified.Setting("sgd", 0.3, 0.25)
-    monkeypatch.setattr(certified, "GRID", [diverging, learning])
-    monkeypatch.setitem(certified.TASKS, "digits", certified.Task(0.25, epochs=3, batch_size=128))
-    certified.main(["--data", "digits", "--seeds", "1"])
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_both_contenders_learn_and_a_second_call_trains_nothing(bfloat16, monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(ROWS, "small", SMALL._replace(bfloat16=bfloat16))
+    arguments = ["--rows", "small", "--seeds", "1", "--out", str(tmp_path)]
+    benchmark.main(arguments)
     report = capsys.readouterr().out
     for name in ("lipreg", "deel-torchlip"):
-        assert f"{name} chose Setting(optimizer='sgd'" in report
+        assert f"{name} chose {LEARNING}" in report
         accuracy, robust = map(float, re.search(rf"{name} +accuracy (\S+)%  certified (\S+)%", report).groups())
         assert 20 < robust < accuracy
+    assert "(target: at least 99.0%) MISSED" in report
+    assert (tmp_path / "certified-time.png").stat().st_size
+
+    monkeypatch.setattr(benchmark, "train", None)
+    benchmark.main(arguments)
+    assert capsys.readouterr().out == report
+
+
+def test_the_choice_reads_validation_only():
+    def score(run):
+        return Score(0.6, 0.1, 0.1, 1.0) if run.setting == LEARNING else Score(0.5, 0.9, 0.9, 1.0)
+
+    assert benchmark.measure(SMALL, ["lipreg"], 3, score)["lipreg"].setting == LEARNING
+
+
+@pytest.mark.parametrize("text", ["[]", '{"version": 2, "scores": {}}'])
+def test_another_file_is_not_taken_for_results(text, tmp_path):
+    (path := tmp_path / "results.json").write_text(text)
+    with pytest.raises(ValueError, match="not a results file"):
+        Results(path)
 
 
 def test_certificates_are_as_tight_for_torchlips_layers():
