@@ -63,3 +63,5 @@ ROWS = {
         bfloat16=True,
     ),
 }
+# How much of the first row's figure the margin loss brings.
+ROWS["mnist-cross-entropy"] = ROWS["mnist-1min"]._replace(grid=_muon((0.03, 0, 0.6), (0.03, 0, 1.0), (0.03, 0, 1.6)))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
@@ -21,7 +22,10 @@ PIXEL_RANGE = 2  # the data's pixels run from -1 to 1, and published radii are f
 
 
 class Setting(NamedTuple):
-    """What is chosen on validation. The loss's radius and temperature are for pixels from 0 to 1."""
+    """What is chosen on validation. The loss's radius and temperature are for pixels from 0 to 1.
+
+    Radius 0 stands for cross entropy. That loss would let a free head grow, so the head is then orthogonal too.
+    """
 
     optimizer: OptimizerName
     lr: float
@@ -65,7 +69,8 @@ def as_torchlip(layer: nn.Module) -> nn.Module:
 
 CONTENDERS = {
     "lipreg": Contender(
-        lambda layer: layer, lambda body, optimizer: project_after_step(body, optimizer, 1.0, p=2, method="orthogonal")
+        lambda layer: layer,
+        lambda model, optimizer: project_after_step(model, optimizer, 1.0, p=2, method="orthogonal"),
     ),
     "deel-torchlip": Contender(as_torchlip, lambda *_: nullcontext()),
 }
@@ -84,9 +89,10 @@ def train(run: Run, data: NoisyDataModule) -> Score:
     """Train one network and score it. One that diverges scores 0."""
     torch.manual_seed(run.seed)
     contender, setting = CONTENDERS[run.contender], run.setting
-    *layers, head = MLP(data.input_shape, data.num_classes, run.hidden, activation="groupsort", center=True).network
-    body = nn.Sequential(*map(contender.convert, layers))
-    model = nn.Sequential(body, head)
+    plain = MLP(data.input_shape, data.num_classes, run.hidden, activation="groupsort", center=True).network
+    end = -1 if setting.radius else len(plain)
+    constrained = nn.Sequential(*map(contender.convert, plain[:end]))
+    model = nn.Sequential(*constrained, *plain[end:])
     loader = data.train_dataloader()
     steps = max(1, round(run.epochs * len(loader)))
     optimizer = build_optimizer(setting.optimizer, model, setting.lr, weight_decay=0.0, fused=True)
@@ -94,10 +100,14 @@ def train(run: Run, data: NoisyDataModule) -> Score:
     radius, temperature = PIXEL_RANGE * setting.radius, PIXEL_RANGE * setting.temperature
 
     start = time.process_time()
-    with suppress(FloatingPointError), contender.constrain(body, optimizer):
+    with suppress(FloatingPointError), contender.constrain(constrained, optimizer):
         for x, y in islice(chain.from_iterable(repeat(loader)), steps):
             optimizer.zero_grad()
-            margin_loss(_forward(model, x, run.bfloat16), y, head.weight, radius, temperature).backward()
+            logits = _forward(model, x, run.bfloat16)
+            if radius:
+                margin_loss(logits, y, model[-1].weight, radius, temperature).backward()
+            else:
+                cross_entropy(logits / temperature, y).backward()
             optimizer.step()
             schedule.step()
         model(x)  # torchlip's layers take in the last update only at a forward pass in training mode

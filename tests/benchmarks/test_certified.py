@@ -1,13 +1,15 @@
 import re
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from torch import nn
 
 from benchmarks.certified import __main__ as benchmark
 from benchmarks.certified.results import Results
 from benchmarks.certified.rows import ROWS, Row
-from benchmarks.certified.training import Score, Setting
+from benchmarks.certified.training import CONTENDERS, Run, Score, Setting
 from lipreg import lipschitz_bound
 
 torchlip = pytest.importorskip("deel.torchlip")
@@ -16,9 +18,8 @@ DIVERGING, LEARNING = Setting("sgd", 1e38, 0.4, 0.1), Setting("muon", 0.05, 0.4,
 SMALL = Row("digits", 0.25, 0.99, 1, (16,), 3, (DIVERGING, LEARNING), batch_size=128)
 
 
-@pytest.mark.parametrize("bfloat16", [False, True])
-def test_both_contenders_learn_and_a_second_call_trains_nothing(bfloat16, monkeypatch, capsys, tmp_path):
-    monkeypatch.setitem(ROWS, "small", SMALL._replace(bfloat16=bfloat16))
+def test_both_contenders_learn_and_a_second_call_trains_nothing(monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(ROWS, "small", SMALL)
     arguments = ["--rows", "small", "--seeds", "1", "--out", str(tmp_path)]
     benchmark.main(arguments)
     report = capsys.readouterr().out
@@ -32,6 +33,21 @@ def test_both_contenders_learn_and_a_second_call_trains_nothing(bfloat16, monkey
     monkeypatch.setattr(benchmark, "train", None)
     benchmark.main(arguments)
     assert capsys.readouterr().out == report
+
+
+@pytest.mark.parametrize("contender", CONTENDERS)
+def test_cross_entropy_learns_under_autocast(contender):
+    run = Run(contender, "digits", 0.25, (16,), 3, 128, LEARNING._replace(radius=0, temperature=0.3), 0, bfloat16=True)
+    score = benchmark.trainer("unused")(run)
+    assert 0.2 < score.certified < score.accuracy
+
+
+def test_the_yaml_file_has_a_setting_of_the_first_row():
+    config = yaml.safe_load((Path(__file__).parents[2] / "configs/mnist-certified.yaml").read_text())
+    row, model = ROWS["mnist-1min"], config["model"]["init_args"]
+    assert (model["optimizer"], model["lr"], model["radius"] / 2, model["temperature"] / 2) in row.grid
+    assert (config["certify"] / 2, tuple(model["hidden"])) == (row.radius, row.hidden)
+    assert (config["trainer"]["max_epochs"], config["data"]["batch_size"]) == (row.epochs, row.batch_size)
 
 
 def test_the_choice_reads_validation_only():
