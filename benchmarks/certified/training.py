@@ -89,7 +89,8 @@ def train(run: Run, data: NoisyDataModule) -> Score:
     """Train one network and score it. One that diverges scores 0."""
     torch.manual_seed(run.seed)
     contender, setting = CONTENDERS[run.contender], run.setting
-    plain = MLP(data.input_shape, data.num_classes, run.hidden, activation="groupsort", center=True).network
+    mlp = MLP(data.input_shape, data.num_classes, run.hidden, activation="groupsort", center=True)
+    plain = list(mlp.network.children())
     end = -1 if setting.radius else len(plain)
     constrained = nn.Sequential(*map(contender.convert, plain[:end]))
     model = nn.Sequential(*constrained, *plain[end:])
@@ -105,7 +106,7 @@ def train(run: Run, data: NoisyDataModule) -> Score:
             optimizer.zero_grad()
             logits = _forward(model, x, run.bfloat16)
             if radius:
-                margin_loss(logits, y, model[-1].weight, radius, temperature).backward()
+                margin_loss(logits, y, model[-1].get_parameter("weight"), radius, temperature).backward()
             else:
                 cross_entropy(logits / temperature, y).backward()
             optimizer.step()
