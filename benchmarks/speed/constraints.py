@@ -119,8 +119,8 @@ def rows() -> Iterator[Row]:
         (cases.SHALLOW, 0, 1000),
         (cases.MLP_1K, 0, 1000),
         (cases.TRANSFORMER_256, 40, 0),
-        (cases.RESNET, 20, 0),
-        (cases.MOBILENET, 20, 0),
+        (cases.RESNET, 40, 0),
+        (cases.MOBILENET, 40, 0),
     ):
         targets = {name: added(name, 0.03 if case.convolutional else 0.05) for name in ("l1", "l-inf")}
         yield from _rows("l1 and l-infinity projection", case, targets, steps, fit_steps)
