@@ -158,7 +158,7 @@ class Constraint:
 
     @property
     def _held(self) -> list[Member]:
-        """None once the constraint is detached, though `bounds` and `summary` still tell what was."""
+        """Empty once the constraint is detached, though `bounds` and `summary` still tell what was."""
         return list(self._membership.held) if self._membership.optimizers else []
 
     def _before_forward(self, optimizer: Optimizer) -> None:

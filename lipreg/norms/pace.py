@@ -35,7 +35,7 @@ _LARGE_MISS = 0.015
 class Pace:
     """Each update gets a quick estimate. Now and then an *audit* finds what that missed, and adjusts the effort.
 
-    The effort depends on the count of updates and on the weights alone, so a resumed run goes on exactly.
+    The effort depends on the count of updates, the learning rate and the weights alone, so resuming is exact.
 
     Attributes:
         level: The effort, as an index into the table above.
@@ -79,11 +79,8 @@ class Pace:
             sample: Some entries of the weight, the same at each audit; none if it is too far below its bound to matter.
         """
         elapsed = self.updates - self.audited_at
-        moved = (
-            math.dist(sample, self.sample if len(self.sample) == len(sample) else sample)
-            / (math.hypot(*sample) or 1)
-            / elapsed
-        )
+        former = self.sample if len(self.sample) == len(sample) else sample
+        moved = math.dist(sample, former) / (math.hypot(*sample) or 1) / elapsed  # in one update, relatively
         self.sample, self.audited_at = sample, self.updates
         seen = miss / elapsed if drift is None else drift
         # A direction can also grow unseen below the leading one. That is likely where the entries move fast, and early

@@ -29,7 +29,7 @@ def orthogonalize_(matrix: Tensor, scale: float, tolerance: float) -> float:
     Returns:
         The largest entry's size as it was, or 0 if no decomposition needed it.
     """
-    tolerance = max(tolerance, 8 * len(matrix) * torch.finfo(matrix.dtype).eps)
+    tolerance = max(tolerance, min(1e-3, 8 * len(matrix) * torch.finfo(matrix.dtype).eps))  # no finer than rounding
     with without_autocast(matrix):
         for _ in range(_MOST_STEPS):
             unit = matrix if scale == 1 else matrix / scale

@@ -22,9 +22,7 @@ from .precision import at_least_single
 
 _AUDIT_STEPS = 12
 _AUDIT_SHAKE = 0.2
-_MOST_FOLLOWED = (
-    4  # of more input sizes than this, updates follow those on which `converge` last found the largest norms
-)
+_MOST_FOLLOWED = 4  # of more input sizes than this, updates follow those that last had the largest norms
 _SMALL = 2**16  # a matrix with so few entries costs less in another layer's steps than in fewer steps of its own
 
 

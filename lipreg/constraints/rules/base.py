@@ -18,8 +18,8 @@ class Rule(ABC):
 
     Attributes:
         strict: Whether the bound must hold after every update.
-        is_approximate: Whether settling must leave a weight alone that the rule's own estimate accepts.
-        stored: The keys of that state.
+        is_approximate: Whether settling keeps the quick estimate, as Miyato's method does, unless a weight was edited.
+        stored: The keys that the rule uses in ``state``.
         normalizes: Whether the optimizer works on a multiple of the weight, which `before_update` must put in place.
         convert_gradient: If given, it is called with a member, a gradient to change in place, and the weight.
     """
