@@ -59,6 +59,15 @@ def test_autograds_nodes_and_passes():
     assert private.schema_of(torch.ops.aten.relu.default).arguments[0].name == "self"
 
 
+def test_exporting_is_told_from_compiling():
+    class Asking(nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting()
+
+    assert torch.compile(Asking(), backend="eager", fullgraph=True)(torch.zeros(1)) == 0
+    assert torch.export.export(Asking(), (torch.zeros(1),)).module()(torch.zeros(1)) == 1
+
+
 def test_a_step_within_a_step_runs_the_actions_once():
     class Twice(torch.optim.SGD):
         def step(self):

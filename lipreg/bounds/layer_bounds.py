@@ -13,7 +13,7 @@ from lipreg.bounds.worst_case import WorstCase
 from lipreg.checks import abridged
 from lipreg.feeding import Call
 from lipreg.internals.lightning import is_redirected
-from lipreg.internals.torch import tree_leaves
+from lipreg.internals.torch import is_exporting, tree_leaves
 from lipreg.layers import Layer, LocalHook, Replicas, is_sharded, named_modules
 
 
@@ -90,7 +90,7 @@ class LayerBounds:
         return [layer.parameter for layer in self._layers[net] if layer.parameter.requires_grad]
 
     def _on_call(self, net: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_exporting() and not is_redirected(net):
+        if not is_exporting() and not is_redirected(net):
             shapes = [tuple(each.shape[1:]) for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
             if net not in self._graphs or shapes not in self._shapes[net]:
                 torch.compiler.disable(self._meet)(net, args, kwargs, shapes)

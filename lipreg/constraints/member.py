@@ -37,7 +37,7 @@ class Member:
     reference: float | None = None
     state: dict[str, Any] = field(default_factory=dict)
     withheld: float | None = None
-    settled_as: tuple[float, float | None] | None = None
+    settled_as: tuple[int, float | None] | None = None
 
     @property
     def parameter(self) -> Tensor:
@@ -56,7 +56,7 @@ class Member:
             return self.asked
         return self.asked * self.reference if self.reference else math.inf
 
-    def mark(self, weight: Tensor) -> tuple[float, float]:
+    def mark(self, weight: Tensor) -> tuple[int, float]:
         """What `settled_as` would be for this weight. Any edit changes it, even one through ``.data``."""
         return fingerprint(weight), self.bound
 

@@ -43,7 +43,7 @@ def undone_afterwards(members: Sequence[Member], changes: Sequence[Callable[[], 
     states = {member: (member.asked, member.state_dict()) for member in members}
     parameters = {parameter for member in members for parameter in member.layer.factors}
     originals = {local_part(parameter): local_part(parameter).clone() for parameter in parameters}
-    marks: dict[Tensor, float] = {}
+    marks: dict[Tensor, int] = {}
     try:
         for change in changes:
             change()

@@ -85,3 +85,8 @@ def accumulating_pass() -> int | None:
 def has_gradient_hooks(tensor: Tensor) -> bool:
     """Whether a hook reads the tensor's gradient, before or after it is accumulated."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_exporting() -> bool:
+    """``torch.compiler.is_exporting``, which in torch 2.11 is also true under ``torch.compile``."""
+    return torch.compiler._is_exporting_flag

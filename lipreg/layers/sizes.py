@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lipreg.feeding import Call
+from lipreg.internals.torch import is_exporting
 from lipreg.norms import Operator, Size
 
 from .applied import with_own_padding
@@ -58,7 +59,7 @@ class _Recorder:
         self.reported: tuple[Size, ...] = ()
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return
         size = tuple((args[0] if args else next(iter(kwargs.values()))).shape[-self.axes :])
         if self.transposed and (len(args) > 1 or "output_size" in kwargs):

@@ -4,8 +4,8 @@ from .arguments import padding_by_axis, per_axis, zero_padding
 from .blocks import BlockTracker
 from .convolution import Convolution
 from .divergence import DivergenceWatch
-from .kernels import inner_product, sampled
-from .lanczos import Estimate, converge, estimate_l2, fingerprint, noise, refine
+from .kernels import fingerprint, inner_product, sampled
+from .lanczos import Estimate, converge, estimate_l2, noise, refine
 from .operators import Dense, Diagonal, Gain, Operator, Size, VectorOperator, batch_norm_gain
 from .order import NORMS, Order, as_order, order_label, order_name
 from .polar import orthogonalize_, remove_stretch_

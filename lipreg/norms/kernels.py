@@ -69,6 +69,17 @@ def sampled(weight: Tensor) -> Tensor:
     return weight.as_strided((32,), ((weight.numel() - 1) // 31,))
 
 
+def fingerprint(weight: Tensor) -> int:
+    """A checksum of the weight's bits, from their sums along rows and along columns.
+
+    Sums of integers do not depend on their order, so every rank and device finds the same one.
+    """
+    bits = weight.unsqueeze(-1).flatten(1).view({2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize])
+    sums = torch.cat([bits.sum(0), bits.sum(1)])
+    places = torch.arange(1, len(sums) + 1, device=weight.device) * 2654435761
+    return int((sums * (places * places | 1)).sum())
+
+
 def _bands(matrix: Tensor) -> Tensor | None:
     """A large matrix as a batch of bands of rows. On some CPUs MKL gives ``mv`` one core, and a batch all of them."""
     if matrix.numel() < _BANDED or not matrix.is_cpu:

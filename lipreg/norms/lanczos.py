@@ -118,13 +118,6 @@ def estimate_l2(operators: Sequence[Any], weights: Sequence[Tensor], steps: int 
     return [norms[index] for index in range(len(operators))]
 
 
-def fingerprint(weight: Tensor) -> float:
-    """A number that changes with any entry of the weight, unless the change is lost in rounding beside the others."""
-    rows = weight.unsqueeze(-1).flatten(1).to(at_least_single(weight.dtype))
-    with without_autocast(weight):
-        return rows.mv(noise(rows.shape[1], weight)).dot(noise(len(rows) + 1, weight)[1:]).item()
-
-
 def noise(length: int, weight: Tensor) -> Tensor:
     """A random unit vector for work on this weight. It depends on the length alone, and must not be written to."""
     return _noise(length, at_least_single(weight.dtype), weight.device)

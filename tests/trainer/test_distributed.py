@@ -113,7 +113,8 @@ class UnrepeatableKernels(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         if function.overloadpacket.__name__ in ("convolution", "convolution_backward", "mm", "bmm", "mv", "dot"):
             for tensor in filter(torch.is_tensor, result if isinstance(result, tuple) else [result]):
-                tensor.mul_(1 + 3e-7 * torch.randn_like(tensor))
+                if tensor.is_floating_point():
+                    tensor.mul_(1 + 3e-7 * torch.randn_like(tensor))
         return result
 
 
