@@ -69,7 +69,14 @@ def in_trainer(case: Case, steps: int, *methods: str) -> Contenders:
 
 def settling(case: Case, method: str) -> Contenders:
     step, handle = constrained(case, method)
-    return {"step": step, "lipreg": handle.settle}
+    for _ in range(8):
+        step()
+
+    def settle() -> None:
+        with handle.settled():  # undone each time, so that there is always something to settle
+            pass
+
+    return {"step": step, "lipreg": settle}
 
 
 def added(name: str, at_most: float | None = None) -> Target:
@@ -132,4 +139,4 @@ def rows() -> Iterator[Row]:
     ):
         yield from _rows("Other constraints", case, {name: added(name) for name in methods}, steps)
     for case, method in ((cases.SMALL_MLP, "spectral"), (cases.MLP_2K, "clip"), (cases.RESNET, "spectral")):
-        yield Row("Settling", f"{case.name}, {method}", partial(settling, case, method), (multiple("step"),), 2, False)
+        yield Row("Settling", f"{case.name}, {method}", partial(settling, case, method), (multiple("step"),), 3, False)

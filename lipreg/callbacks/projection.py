@@ -1,6 +1,6 @@
 """Gouk's projection as a callback."""
 
-from typing_extensions import override
+from functools import cached_property
 
 from lipreg.constraints import ProjectionSettings
 from lipreg.constraints.settings import Bound, ProjectionMethod
@@ -52,9 +52,8 @@ class LipschitzProjection(ConstraintCallback):
     ) -> None:
         super().__init__(ProjectionSettings(bound, p, layers, method, relative, strict, network))
 
-    @property
-    @override
-    def state_key(self) -> str:
+    @cached_property  # Lightning reads it for every hook
+    def state_key(self) -> str:  # type: ignore[override]
         settings = self.settings
         selectors = list(settings.bound) if isinstance(settings.bound, dict) else None
         key = {"layers": settings.layers, "bound": selectors, "method": settings.method, "relative": settings.relative}

@@ -1,6 +1,6 @@
 """Spectral normalization as a callback."""
 
-from typing_extensions import override
+from functools import cached_property
 
 from lipreg.constraints import SpectralSettings
 from lipreg.constraints.settings import Bound, ConvNorm
@@ -44,9 +44,8 @@ class SpectralNormalization(ConstraintCallback):
     ) -> None:
         super().__init__(SpectralSettings(scale, layers, conv, iterations, relative))
 
-    @property
-    @override
-    def state_key(self) -> str:
+    @cached_property  # Lightning reads it for every hook
+    def state_key(self) -> str:  # type: ignore[override]
         settings, key = self.settings, {}
         if isinstance(settings.bound, dict) or settings.relative:  # other keys stay as they are in stored checkpoints
             key = {

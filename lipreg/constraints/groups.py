@@ -67,7 +67,7 @@ class Group:
     def rescale_(self, weights: list[Tensor], norms: Tensor, settling: bool = False) -> None:
         """Gouk's Eq. 14, ``W <- W / max(1, norm / bound)``."""
         factors = self.factors(norms, self.bounds, settling)
-        if weights[0].ndim == 1:  # a GPU treats a whole list in one kernel only if each tensor has a factor per entry
+        if weights[0].ndim == 1 and not factors.is_cpu:  # a GPU takes a list in one kernel only with a factor per entry
             foreach_mul_(weights, factors[self._owners].split([len(weight) for weight in weights]))
         else:
             foreach_mul_(weights, factors.unbind())

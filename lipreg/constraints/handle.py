@@ -163,7 +163,8 @@ class Constraint:
 
     def _before_forward(self, optimizer: Optimizer) -> None:
         """An optimizer such as LBFGS runs the model again in the middle of its update."""
-        self._impose(self._prepared)
+        if self._prepared:
+            self._impose(self._prepared)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         self._reshard()
@@ -192,7 +193,7 @@ class Constraint:
         if self._settings.strict:
             self._renew_bounds()
         held, members = self._membership.held, self._membership.updated_by(optimizer)
-        rate = sum(group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float))
+        rate = max((each["lr"] for each in optimizer.param_groups if isinstance(each.get("lr"), float)), default=1.0)
         for tracker in (member.tracker for member in members if member.tracker.is_iterative):
             tracker.pace.expect(rate)
         self._impose(

@@ -23,6 +23,7 @@ _LEVELS = (
     _Effort(12, 1, math.inf),
 )
 _FIRST_AUDITS = (1, 3, 7, 15)  # until the last of these, the effort is not lowered
+_ORDINARY_RATE = 0.002  # above this learning rate, fast movement is met with the greatest caution
 _AFTER_A_RISE = 6  # the level that follows a rise of the learning rate
 _PATIENCE = 4  # times the level's square: calm updates before it is lowered, since a large drift comes in bursts
 
@@ -43,6 +44,7 @@ class Pace:
         calm_from: The update from which the effort may be lowered.
         audited_at: The update of the last audit.
         sample: The entries that it saw.
+        rate: The learning rate.
         lowest_rate: The lowest learning rate since a rise in it last raised the effort.
     """
 
@@ -51,6 +53,7 @@ class Pace:
     calm_from: int = _FIRST_AUDITS[-1]
     audited_at: int = 0
     sample: list[float] = field(default_factory=list)
+    rate: float = 0.0
     lowest_rate: float = math.inf
 
     @property
@@ -63,7 +66,7 @@ class Pace:
         if rate > 2 * self.lowest_rate:
             self.level, self.calm_from = max(self.level, _AFTER_A_RISE), self.updates + _LEVELS[0].gap
             self.lowest_rate = rate
-        self.lowest_rate = min(self.lowest_rate, rate)
+        self.rate, self.lowest_rate = rate, min(self.lowest_rate, rate)
 
     def count_update(self) -> bool:
         """Return whether this update is to be audited."""
@@ -85,7 +88,7 @@ class Pace:
         seen = miss / elapsed if drift is None else drift
         # A direction can also grow unseen below the leading one. That is likely where the entries move fast, and early
         # in training. The constants were fitted on `benchmarks.lag`.
-        drift = max(seen, moved / 8, 20 * moved**2, 0.03 / (self.updates + 15))
+        drift = max(seen, moved / 8, 20 * moved**2 * (self.rate > _ORDINARY_RATE), 0.03 / (self.updates + 15))
         needed = sum(drift > effort.most_drift for effort in _LEVELS)
         if miss > _NOTABLE_MISS:
             needed = max(needed, self.level + (miss > _LARGE_MISS) + (miss > 2 * _LARGE_MISS))
@@ -94,4 +97,4 @@ class Pace:
             self.calm_from = max(self.calm_from, self.updates + min(_PATIENCE * self.level**2, 2 * self.updates))
         elif self.updates >= self.calm_from:
             self.level = max(needed, self.level - (2 if self.level <= 4 else 1))
-            self.calm_from = self.updates + _PATIENCE * self.level**2 // 2
+            self.calm_from = self.updates + min(_PATIENCE * self.level**2, self.updates) // 2

@@ -108,21 +108,27 @@ class IterativeTracker(Tracker):
         estimates = cls.estimates(trackers, weights)
         if weights[0].is_cuda and torch.cuda.is_current_stream_capturing():  # a graph replays one effort for ever
             return refine(estimates, weights, trackers[0]._fixed_steps or _AUDIT_STEPS)
-        due = [
-            index for index, tracker in enumerate(trackers) if not tracker._fixed_steps and tracker.pace.count_update()
-        ]
-        stale = [estimates[index].value(weights[index]) for index in due]
+        due = [i for i, tracker in enumerate(trackers) if not tracker._fixed_steps and tracker.pace.count_update()]
+        if not due:
+            return cls.quick(trackers, weights, previous)
+
+        # An audit compares a deep search with ever cheaper estimates: the quick one, two steps, and none.
+        unmoved = torch.stack([estimates[i].value(weights[i]) for i in due])
+        two_steps = unmoved.clone()
+        if busy := [place for place, i in enumerate(due) if trackers[i].steps > 2]:
+            two_steps[busy] = refine([estimates[due[k]] for k in busy], [weights[due[k]] for k in busy], 2)
+        unmoved = unmoved if previous is None else unmoved.maximum(previous[due])
         norms = cls.quick(trackers, weights, previous)
-        if due:
-            audited = cls.audit([trackers[index] for index in due], [weights[index] for index in due])
-            limits = torch.zeros_like(norms) if bounds is None else bounds
-            floors = torch.zeros_like(norms) if previous is None else previous
-            table = torch.stack([audited, norms[due], torch.stack(stale).maximum(floors[due]), limits[due]], 1)
-            rows = torch.cat([table, torch.stack([sampled(weights[index]) for index in due])], 1).tolist()
-            for index, (true, quick, unmoved, limit, *sample) in zip(due, rows, strict=True):
-                drift = _error(unmoved, true, limit) if trackers[index].steps else None
-                trackers[index].pace.adjust(_error(quick, true, limit), drift, sample if 2 * true > limit else [])
-            norms[due] = audited
+        audited = cls.audit([trackers[i] for i in due], [weights[i] for i in due])
+        limits = torch.zeros_like(audited) if bounds is None else bounds[due]
+        table = torch.stack([audited, limits, norms[due], two_steps, unmoved], 1)
+        rows = torch.cat([table, torch.stack([sampled(weights[i]) for i in due])], 1).tolist()
+        for index, (true, limit, *rest) in zip(due, rows, strict=True):
+            miss, after_two, after_none = (_error(estimate, true, limit) for estimate in rest[:3])
+            # A drift counts for little where the leading value stands so far apart that two steps catch up with it.
+            drift = min(after_none, 0.005 + 10 * after_two) if trackers[index].steps else None
+            trackers[index].pace.adjust(miss, drift, rest[3:] if 2 * true > limit else [])
+        norms[due] = audited
         return norms
 
     @classmethod
