@@ -15,7 +15,7 @@ class GroupSort(nn.Module):
     Args:
         group_size: Features per group. It must divide the size of axis 1.
 
-    Example:
+    Examples:
         >>> GroupSort()(torch.tensor([[4.0, 3.0, 1.0, 2.0]]))
         tensor([[3., 4., 1., 2.]])
     """

@@ -220,7 +220,7 @@ class Classifier(Model):
             and needs a temperature below 1 to learn. With a ``radius``, it is that of `margin_loss`.
         **options: The optimizer, the schedule and the penalties: see `TrainingOptions`.
 
-    Example:
+    Examples:
         >>> model = Classifier(nn.Linear(4, 3), optimizer="sgd", lr=0.1, jacobian_weight=0.01)
         >>> model(torch.zeros(2, 4)).shape
         torch.Size([2, 3])

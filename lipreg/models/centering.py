@@ -15,7 +15,7 @@ class Center(nn.Module):
     Args:
         features: The size of axis 1 of the `(batch, features)` input.
 
-    Example:
+    Examples:
         >>> Center(2)(torch.tensor([[1.0, 10.0], [3.0, 10.0]]))
         tensor([[-1.,  0.],
                 [ 1.,  0.]])

@@ -34,7 +34,7 @@ class MLP(Architecture):
         temperature: The loss sees ``logits / temperature``.
         **options: The optimizer, the schedule and the penalties: see `TrainingOptions`.
 
-    Example:
+    Examples:
         >>> model = MLP((1, 28, 28), 10, hidden=(32,), darc1_weight=1e-3)
         >>> model(model.example_input_array).shape
         torch.Size([2, 10])
