@@ -8,7 +8,7 @@ SPEED = ["-m", "benchmarks.speed", "--device", "cuda"]
 PARTS = {
     "tests": ["-m", "pytest", "tests/trainer/test_cuda.py"],
     "constraints": [*SPEED, "clip|projection|constraints|settling"],
-    "penalties": [*SPEED, "penalty|jacobian|monitor"],
+    "penalties": [*SPEED, "penalty|jacobian|monitor|hugging"],
 }
 
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks import speed
 from benchmarks.speed.harness import Row, Seconds, mean, measure, seconds_per_call
 
-TRAINING = ("constraints", "calls", "penalties", "monitor")
+TRAINING = ("constraints", "huggingface", "calls", "penalties", "monitor")
 OTHERS = ("norms", "data", "imports", "study")
 
 
