@@ -46,7 +46,8 @@ def main(
     size.add_argument("--quick", dest="size", action="store_const", const="quick", help="only check that it runs")
     if reduced:
         size.add_argument("--reduced", dest="size", action="store_const", const="reduced", help="as in docs/results.md")
-    parser.add_argument("--only", nargs="+", choices=list(studies), help="run these columns alone")
+    columns = list({**studies, **(reduced or {})})
+    parser.add_argument("--only", nargs="+", choices=columns, help="run these columns alone")
     parser.add_argument("--data-dir", help="where the data sets are, or are downloaded to")
     parser.add_argument("--source", help="an .npz file to use in place of the paper's data set")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="the parent of the studies' folders")

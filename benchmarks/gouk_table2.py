@@ -42,6 +42,7 @@ REDUCED = {
         trainer_args={"precision": "bf16-mixed"},
         methods=methods(0.5, 0.75),
         epochs=25,
+        seeds=3,
     )
 }
 

@@ -27,8 +27,9 @@ REDUCED = {
         STUDIES[name],
         data_args={"max_train_rows": rows, "max_eval_rows": rows},
         methods=methods(WEIGHTS[1:], WEIGHTS[1:], (0.2, 0.4)),
-        noise=(0, 1, 2, 4, 8),
+        noise=(0, 0.2, 0.6, 1, 2, 4, 8),
         epochs=epochs,
+        seeds=3,
     )
     for name, rows, epochs in (
         ("adult", None, 10),
@@ -36,6 +37,13 @@ REDUCED = {
         ("covertype", 10_000, 15),
         ("mnist", 3_000, 10),
     )
+}
+# The paper's noise has each class's own deviations, and so gives the label away. These columns' noise does not.
+REDUCED |= {
+    f"{name}_feature": replace(
+        study, data_args={**study.data_args, "noise_kind": "feature"}, seeds=1, title=f"{study.title}, feature noise"
+    )
+    for name, study in REDUCED.items()
 }
 
 if __name__ == "__main__":
