@@ -11,13 +11,22 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from lipreg.bounds.balls import DUAL, lengths, projected, steepest
-from lipreg.bounds.classifier import FINAL_SIGMOID, as_labels, as_scores, gaps_to_rivals, labelled_batches
+from lipreg.bounds.classifier import (
+    LONE_PROBABILITY,
+    as_labels,
+    as_scores,
+    check_agreement,
+    gaps_to_rivals,
+    labelled_batches,
+    largest_finite,
+)
 from lipreg.bounds.inspection import differentiating, inspecting
 from lipreg.bounds.radii import Radii
 from lipreg.checks import whole_number
 from lipreg.feeding import Call, output_of
 from lipreg.norms import Order, as_order, at_least_single
 
+_KEEP_VALUES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "ToCopy")  # autograd nodes
 _BISECTIONS = 16
 _ROUNDINGS = 8  # a rival must lead by this many rounding errors, so that it also leads in a batch of another size
 
@@ -62,7 +71,10 @@ def attack(
         steps: Gradient steps towards each rival class.
         rivals: How many classes to aim at: those whose boundaries look nearest, among the `steps` highest scores.
         features: A boolean mask that broadcasts to one sample. Only the features where it is true are perturbed.
-        input_name: Which of several inputs is perturbed, if that is not plain.
+        input_name: Which of several inputs is perturbed, if their names and shapes do not tell.
+
+    Raises:
+        ValueError: If the model has no gradient, is random in eval mode, or mixes the samples of a batch.
 
     Examples:
         >>> model = nn.Linear(2, 2, bias=False)
@@ -100,9 +112,10 @@ class _Classifier:
             outputs = self._outputs(torch.zeros_like(self.rows, requires_grad=True))
         if outputs.grad_fn is None:
             raise ValueError("The model's output has no gradient. Does its `forward` detach it, or turn gradients off?")
-        if outputs.numel() == len(x) and _ends_in(outputs, "Sigmoid"):
-            raise ValueError(FINAL_SIGMOID)
         self._gives_probabilities = _ends_in(outputs, "Softmax")
+        if outputs.numel() == len(x) and (self._gives_probabilities or _ends_in(outputs, "Sigmoid")):
+            raise ValueError(LONE_PROBABILITY)
+        self._check_independence()
 
     def point(self, delta: Tensor) -> Tensor:
         """The perturbed input, as the model gets it."""
@@ -112,6 +125,13 @@ class _Classifier:
         """Up to a constant for each sample."""
         scores = as_scores(self._outputs(delta), len(delta)).to(delta.dtype)
         return scores.clamp(min=torch.finfo(delta.dtype).tiny).log() if self._gives_probabilities else scores
+
+    def _check_independence(self) -> None:
+        """A point must be wrong in any batch. So the first sample's logits must stay when the other samples shrink."""
+        delta = -self.rows / 2
+        delta[0] = 0
+        logits = self.logits(torch.zeros_like(delta))
+        check_agreement(logits[0], self.logits(delta)[0], largest_finite(logits))
 
     def _outputs(self, delta: Tensor) -> Tensor:
         # The model gets copies, so it may work in place.
@@ -220,8 +240,8 @@ def _as_mask(features: Tensor | None, x: Tensor) -> Tensor:
 
 
 def _ends_in(outputs: Tensor, function: str) -> bool:
-    """Whether the last operation, but for changes of shape or type, is this function."""
+    """Whether the last operation, apart from indexing and changes of shape or type, is this function."""
     node: Any = outputs.grad_fn
-    while node.name().startswith(("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "ToCopy")):
+    while node.name().startswith(_KEEP_VALUES):
         node = node.next_functions[0][0]
     return node.name().startswith(function)

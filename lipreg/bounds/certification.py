@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipreg.bounds.classifier import as_labels, as_scores, gaps_to_rivals, labelled_batches
+from lipreg.bounds.classifier import (
+    as_labels,
+    as_scores,
+    check_agreement,
+    gaps_to_rivals,
+    labelled_batches,
+    largest_finite,
+)
 from lipreg.bounds.inspection import copy_to, inspecting
 from lipreg.bounds.margins import Margins
 from lipreg.bounds.radii import Radii
@@ -71,7 +78,7 @@ class _Certifier:
         self._margins = Margins(self._trace, p)
         self._setting = self._setting_of(sample)
         # The size of the outputs, to judge rounding by. A sample's own may cancel to almost 0, so another is tried.
-        opposite = _largest_finite(self._outputs(sample.with_input(-sample.input)))
+        opposite = largest_finite(self._outputs(sample.with_input(-sample.input)))
         self._scale = max(opposite, torch.finfo(sample.input.dtype).tiny)
 
     def radii(self, call: Call, targets: Tensor) -> Tensor:
@@ -79,7 +86,7 @@ class _Certifier:
         logits = self._logits(call)
         labels = as_labels(targets, logits)
         radii = logits.new_zeros(len(logits))
-        for group in self._groups(call, (logits.argmax(1) == labels) & logits.isfinite().all(1)):
+        for group in self._groups(call, (logits.argmax(1) == labels) & logits.amax(1).isfinite()):
             for rows in labels.new_tensor(group).split(max(1, _CHUNK // logits.shape[1])):
                 gaps = gaps_to_rivals(logits[rows], labels[rows])
                 ratios = (gaps / self._margins.bounds(labels[rows])).nan_to_num(0, math.inf)
@@ -90,10 +97,10 @@ class _Certifier:
         """In float64, as the model's own arithmetic may be as coarse as TF32. Up to a constant for each sample."""
         own = as_scores(output_of(call.map(torch.clone).run(self._model)), len(call.input))
         own, scores = copy_to(own, self._trace.device, torch.float64), as_scores(self._outputs(call), len(own))
-        self._scale = max(self._scale, _largest_finite(scores))
-        if own.shape != scores.shape or _largest_finite(own - scores) > 1e-2 * self._scale:
-            raise ValueError("The model's output for a sample depends on the rest of its batch, or on earlier calls.")
-        scores = scores.where(own.isfinite(), math.nan)
+        self._scale = max(self._scale, largest_finite(scores))
+        check_agreement(scores, own, self._scale)
+        # Where the model's own precision overflows, nothing is certified. A masked class is -inf in both precisions.
+        scores = scores.where(own.isfinite() | (own == scores), math.nan)
         # Raising a probability that underflowed only shrinks the margin.
         return scores.clamp(min=torch.finfo(scores.dtype).tiny).log() if self._margins.from_probabilities else scores
 
@@ -130,7 +137,3 @@ class _Certifier:
         """The values of those further inputs that change the model's slopes, as a mask or a gain does."""
         pairs = zip(self._trace.further, further_inputs(sample), strict=True)
         return tuple(tensor.cpu().numpy().tobytes() for node, tensor in pairs if node in self._margins.sources)
-
-
-def _largest_finite(values: Tensor) -> float:
-    return values.nan_to_num(0, 0, 0).abs().max().item()

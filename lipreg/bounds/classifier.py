@@ -13,7 +13,9 @@ from torch.nn.functional import pad
 from lipreg.bounds.inspection import prepared
 from lipreg.feeding import Call, read_batch
 
-FINAL_SIGMOID = "A model with one output is read as a logit. Pass it without its final sigmoid."
+LONE_PROBABILITY = "A model with one output is read as a logit. Pass it without its final sigmoid or softmax."
+
+_AGREEMENT = 1e-2  # relative to the largest score; wide enough for the rounding of TF32
 
 
 def labelled_batches(model: nn.Module, loader: Iterable[Any], input_name: str | None) -> Iterator[tuple[Call, Tensor]]:
@@ -46,6 +48,19 @@ def as_labels(targets: Tensor, scores: Tensor) -> Tensor:
     if len(labels) != samples or not ((labels == values) & (labels >= 0) & (labels < classes)).all():
         raise ValueError(f"The targets must be one class index from 0 to {classes - 1} for each sample.")
     return labels.to(scores.device, copy=True)  # autograd cannot save an inference tensor
+
+
+def check_agreement(scores: Tensor, again: Tensor, scale: float) -> None:
+    """Refuse a model whose scores, of size `scale`, differ by more than rounding between two runs on a sample."""
+    if scores.shape != again.shape or largest_finite(scores - again) > _AGREEMENT * scale:
+        raise ValueError(
+            "The model's output for a sample is random, or depends on the rest of its batch or on earlier calls."
+        )
+
+
+def largest_finite(values: Tensor) -> float:
+    """The largest absolute value, leaving out NaN and infinity."""
+    return values.nan_to_num(0, 0, 0).abs().max().item()
 
 
 def gaps_to_rivals(scores: Tensor, labels: Tensor) -> Tensor:

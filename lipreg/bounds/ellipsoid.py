@@ -56,4 +56,6 @@ class Ellipsoid:
     def _image(self, matrix: Tensor) -> Tensor:
         if self.gains is not None:
             return matrix * self.gains.reshape(-1, matrix.shape[-1]).amax(0)
-        return matrix if self.axes is None else matrix @ self.axes
+        if self.axes is None or len(self.axes) != matrix.shape[1]:  # rows that span several axes get the whole ball
+            return matrix
+        return matrix @ self.axes

@@ -73,7 +73,8 @@ class Enclosure(NamedTuple):
     def then(self, function: Callable[[Tensor], Tensor], *turns: float) -> "Enclosure":
         """A function of this one. Between its `turns`, that function and its slope must each be monotonic."""
         low, high = self.value.low, self.value.high
-        beside = [turn + side * max(abs(turn) * 1e-15, 1e-300) for turn in turns for side in (-1, 0, 1)]
+        finite = filter(math.isfinite, turns)  # a clamp may be open at one end
+        beside = [turn + side * max(abs(turn) * 1e-15, 1e-300) for turn in finite for side in (-1, 0, 1)]
         return self._through(function, [low, high, *(low.new_tensor(point).clamp(low, high) for point in beside)])
 
     def then_periodic(self, function: Callable[[Tensor], Tensor]) -> "Enclosure":

@@ -13,6 +13,7 @@ from lipreg.bounds.trace import Trace
 
 _MAX_EXACT_OUTPUTS = 32  # up to here a whole Jacobian costs no more than the iteration
 _ITERATIONS = 16
+_JITTER = 1e-10  # relative to each entry of the example; absolute where that is 0
 
 
 def largest_jacobian_norm(trace: Trace, example: Tensor, p: float) -> float:
@@ -21,9 +22,9 @@ def largest_jacobian_norm(trace: Trace, example: Tensor, p: float) -> float:
     The search is in float32, unless the Jacobian is beyond its range. The winner is then measured by autograd in
     float64, so whatever the search assumes or rounds, the result is a lower bound.
     """
-    q = DUAL[p]
+    q, example = DUAL[p], _jittered(copy_to(example, trace.device, torch.float64))
     for dtype in (torch.float32, torch.float64):
-        search = _Jacobians(trace.function(dtype), copy_to(example, trace.device, dtype))
+        search = _Jacobians(trace.function(dtype), example.to(dtype))
         if not search.y.requires_grad:  # as after a comparison
             return 0.0
         directions = _exact(search, p) if search.outputs <= _MAX_EXACT_OUTPUTS else _iterate(search, p)
@@ -32,8 +33,14 @@ def largest_jacobian_norm(trace: Trace, example: Tensor, p: float) -> float:
         if 1e-25 < gains.max() < 1e25:
             break
     u = directions.double() * one_hot(gains.nan_to_num().argmax(), len(gains))[:, None]
-    pulled = _Jacobians(trace.function(torch.float64), copy_to(example, trace.device, torch.float64)).pull(u)
+    pulled = _Jacobians(trace.function(torch.float64), example).pull(u)
     return (lengths(pulled.reshape(1, -1), q) / vector_norm(u, q)).nan_to_num().item()
+
+
+def _jittered(x: Tensor) -> Tensor:
+    """A point next to `x`. At a tie or a kink, as in an input of zeros, autograd can exceed every true slope."""
+    noise = torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(0)).to(x.device)
+    return x + _JITTER * noise * x.where(x != 0, 1)
 
 
 class _Jacobians:

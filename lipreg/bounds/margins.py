@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lipreg.bounds.balls import DUAL
-from lipreg.bounds.classifier import FINAL_SIGMOID
+from lipreg.bounds.classifier import LONE_PROBABILITY
 from lipreg.bounds.network import ROUNDING, Network
-from lipreg.bounds.steps import Groupwise, Input, LinearMap, Step
+from lipreg.bounds.steps import Groupwise, Input, LinearMap, Rearrangement, Step
 from lipreg.bounds.trace import Trace, vectorizing
 from lipreg.norms import Dense
 
 _MAX_SEPARATE_CLASSES = 32  # in l1 each pair costs a backward pass; with more classes, all share one
+_MAX_HEADLESS_CLASSES = 2**13  # without a dense last layer, memory grows with the square of the number of classes
 _MAX_ENTRIES = 2**25  # of a matrix that is kept: the bounds for all pairs of classes, or a linear model's Jacobian
 
 Distances = Callable[[Tensor], Tensor]
@@ -37,8 +38,8 @@ class Margins:
         if network.unsupported:
             raise ValueError(f"Cannot certify a model that has no bound for: {', '.join(network.unsupported)}.")
         last, outputs = network.output, network.output.shape.numel()
-        if outputs == 1 and any(s.operation == "sigmoid" for s in (last, *last.inputs) if s.shape.numel() == 1):
-            raise ValueError(FINAL_SIGMOID)
+        if outputs == 1 and _is_probability(last):
+            raise ValueError(LONE_PROBABILITY)
         self.sources, self.from_probabilities, logits = network.sources, False, trace.output
         if last.operation in ("softmax", "log_softmax") and _spans_everything(last) and last.node:
             self.from_probabilities = last.operation == "softmax"
@@ -72,6 +73,11 @@ def _head(last: Step) -> tuple[Tensor, Step]:
     outputs = last.shape.numel()
     if isinstance(last, LinearMap) and isinstance(last.operator, Dense) and len(last.weight) == outputs:
         return last.weight, last.inputs[0]
+    if outputs > _MAX_HEADLESS_CLASSES:
+        raise ValueError(
+            f"To certify more than {_MAX_HEADLESS_CLASSES:,} classes, the model must end in a dense layer. "
+            f"This one has {outputs:,} outputs, and ends in `{last.operation}`."
+        )
     return torch.eye(outputs, dtype=torch.float64, device=last.device), last
 
 
@@ -107,6 +113,12 @@ def _between(points: Tensor, q: float) -> Distances:
     scaled = points / unit
     squares = scaled.square().sum(1) * (1 + 2 * (points.shape[1] + 2) * torch.finfo(points.dtype).eps)
     return lambda labels: unit * (squares[labels, None] + squares - 2 * scaled[labels] @ scaled.T).sqrt()
+
+
+def _is_probability(output: Step) -> bool:
+    """Whether a single output is a sigmoid, perhaps rescaled, or one entry of a sigmoid or a softmax."""
+    ends = (step for step in (output, *output.inputs) if step.shape.numel() == 1 or isinstance(output, Rearrangement))
+    return any(step.operation in ("sigmoid", "softmax") for step in ends)
 
 
 def _spans_everything(step: Step) -> bool:

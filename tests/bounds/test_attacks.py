@@ -100,6 +100,9 @@ def test_a_model_with_no_bound_is_attacked_in_inference_mode_and_left_alone():
     [
         (Lambda(torch.detach), {}, "no gradient"),
         (nn.Sequential(nn.Linear(3, 1), nn.Sigmoid(), nn.Flatten(0)), {}, "without its final sigmoid"),
+        (Lambda(lambda x: x.softmax(1)[:, 1:2]), {}, "final sigmoid or softmax"),
+        (nn.BatchNorm1d(3, eps=1, track_running_stats=False), {}, "rest of its batch"),
+        (Lambda(lambda x: x + torch.randn_like(x)), {}, "is random"),
         (nn.Identity(), {"features": torch.ones(3)}, "boolean mask"),
         (nn.Identity(), {"features": torch.ones(2, 3, dtype=torch.bool)}, r"samples of shape \(3,\)"),
         (nn.Identity(), {"steps": 0}, "steps must be"),

@@ -33,6 +33,11 @@ def test_lower_comes_close_where_there_are_many_outputs(p):
     assert 0.85 * largest <= lipschitz_bound(model, x, p).lower <= largest * (1 + 1e-7)
 
 
+def test_lower_is_not_raised_by_autograds_choice_at_a_tie():
+    zero = Lambda(lambda x: x.amax(1) - x.max(1).values)
+    assert lipschitz_bound(zero, torch.tensor([[0.0, 0, 0], [2, 2, 2]]), 2).lower == 0
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 def test_the_two_ends_meet_for_a_linear_map_in_any_precision(dtype):
     layer = nn.Linear(20, 7).to(dtype)

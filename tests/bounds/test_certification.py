@@ -163,6 +163,19 @@ def test_operations_with_no_batched_form_are_certified_in_silence(capfd):
     assert not capfd.readouterr().err
 
 
+def test_a_masked_class_is_no_rival_and_an_overflow_is_not_certified():
+    model = Lambda(lambda x: (4 * x).masked_fill(torch.tensor([False, False, True]), -math.inf))
+    x = torch.tensor([[3.0, 1, 9], [3, -1e38, 9]])
+    assert certify(model, [(x, [0, 0])], "inf").radii.tolist() == pytest.approx([1, 0])
+
+
+def test_a_dense_layer_may_score_each_class_in_a_row_of_its_own():
+    layer, x = nn.Linear(4, 1), torch.randn(5, 3, 4)
+    top = layer(x).flatten(1).detach().topk(2)
+    expected = -top.values.diff().flatten() / (math.sqrt(2) * layer.weight.detach().norm())
+    torch.testing.assert_close(certify(layer, [(x, top.indices[:, 0])], 2).radii.float(), expected)
+
+
 def test_ties_are_not_certified():
     assert certify(nn.Identity(), [(torch.ones(1, 3), [0])], 2).accuracy(0) == 0
 
@@ -174,6 +187,8 @@ def test_ties_are_not_certified():
         (Lambda(lambda x: x + x.sum(0)), [0, 1], "rest of its batch"),
         (Lambda(lambda x: torch.stack([x, x], 1)), [0, 1], r"one \(batch, classes\) tensor"),
         (nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()), [0, 1], "without its final sigmoid"),
+        (Lambda(lambda x: x.softmax(1)[:, 1]), [0, 1], "final sigmoid or softmax"),
+        (Lambda(lambda x: x.repeat(1, 3000)), [0, 1], "must end in a dense layer"),
         (nn.Linear(3, 3).bfloat16(), [0, 1], r"model.float\(\)"),
         (Lambda(lambda x: x.half().float()), [0, 1], "Half precision"),
         (nn.Identity(), [0, 3], "class index from 0 to 2"),

@@ -20,6 +20,7 @@ TIGHT = {
     "tanh_gelu": lambda x: 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3))),
     "mish": lambda x: x * F.softplus(x).tanh(),
     "hardswish": lambda x: x * (F.relu6(x + 3) / 6),
+    "open_clamp": lambda x: x * x.clamp(0, math.inf).tanh(),
     "softsign": F.softsign,
     "gaussian": lambda x: torch.exp(-x.square()),
     "leaky": lambda x: torch.maximum(x, 0.1 * x),

@@ -101,6 +101,7 @@ EXACT = {
     "group_sort_of_four": GroupSort(4),
     "max_min": max_min,
     "max_min_along_an_axis": lambda x: torch.stack([(pairs := x.view(2, -1)).min(0)[0], pairs.max(0)[0]]),
+    "log_softmax_of_a_number": lambda x: x.flatten()[0] + 0 * x.sum().log_softmax(0),
     "amax": lambda x: x.amax((1, -1)),
     "max": lambda x: x.max(2).values.min(),
     "max_pool": nn.MaxPool2d(2, ceil_mode=True),

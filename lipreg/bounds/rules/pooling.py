@@ -91,5 +91,5 @@ def softmax(op: Operation) -> Step:
 @rule("log_softmax", "_log_softmax")
 def log_softmax(op: Operation) -> Step:
     """Its Jacobian I - 1 s^T is largest where s is one-hot."""
-    n = op.step().shape[op["dim"]]
+    n = (op.step().shape or [1])[op["dim"]]
     return Groupwise(op.step(), [op["dim"]], l1=n - 1, l2=math.sqrt(n), linf=2)
