@@ -30,7 +30,7 @@ _KEEP_VALUES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select
 _BISECTIONS = 16
 _ROUNDINGS = 8  # a rival must lead by this many rounding errors, so that it also leads in a batch of another size
 
-# As shares of the perturbation's norm at the first step. All shrink as the search goes on.
+# These are multiples of the perturbation's norm. They hold at the first step, and then decay on a cosine schedule.
 _STRIDES = {1.0: 10.0, 2.0: 2.0, math.inf: 2.0}  # the length of a step, by norm
 _RESIZE = 0.3  # the most by which the ball's radius changes, once the boundary has been crossed
 _OVERSHOOT = 0.02  # how far beyond the boundary a step aims
@@ -122,7 +122,7 @@ class _Classifier:
         return (self.rows + delta * self.movable).reshape(self._call.input.shape).to(self._call.input.dtype)
 
     def logits(self, delta: Tensor) -> Tensor:
-        """Up to a constant for each sample."""
+        """The logits at the perturbed input, up to a constant for each sample."""
         scores = as_scores(self._outputs(delta), len(delta)).to(delta.dtype)
         return scores.clamp(min=torch.finfo(delta.dtype).tiny).log() if self._gives_probabilities else scores
 
@@ -146,7 +146,7 @@ class _Search:
 
     Attributes:
         best: These perturbations.
-        record: Their norms, as a column; infinite where there is none yet.
+        record: Their norms, as a column; 0 for a sample that is already wrong, and infinite where none is known.
     """
 
     def __init__(self, classifier: _Classifier, targets: Tensor, p: float) -> None:
@@ -160,10 +160,14 @@ class _Search:
         norms = lengths(classifier.rows, p)
         self._scale = norms.where(norms > 0, 1)  # limits the first step, as a gradient near 0 asks for a huge one
         self._rounding = _ROUNDINGS * torch.finfo(logits.dtype).eps
+        # The lead by which a rival must win for a point to count as wrong.
         self._slack = self._rounding * logits.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
 
     def nearest_rivals(self, among: int) -> Tensor:
-        """A row of classes for each rank, by the distance to their boundaries if the model were linear."""
+        """Row k holds each sample's k-th nearest rival class, by the distance to its boundary in the linearized model.
+
+        Only the `among` classes with the highest scores are ranked.
+        """
         with differentiating():
             delta = torch.zeros_like(self.best, requires_grad=True)
             gaps = gaps_to_rivals(self.classifier.logits(delta), self._labels)
@@ -187,6 +191,7 @@ class _Search:
             pace = 0.01 + (1 + math.cos(math.pi * step / steps)) / 2
             size, slope = lengths(delta, p), lengths(gradient, DUAL[p])
             limit = (_RESIZE * pace * size).where(crossed, size.maximum(self._scale))
+            # The radius moves to the linearized boundary, and a little beyond it.
             change = ((gap / slope).nan_to_num() + _OVERSHOOT * pace**2 * size).clamp(-limit, limit)
             gradient = gradient.where(slope > 0, self._noise())  # where the model is flat, any direction may lead out
             direction = steepest(gradient, p)
@@ -204,7 +209,7 @@ class _Search:
             low, high = low.where(wrong, middle), middle.where(wrong, high)
 
     def _lead(self, delta: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
-        """Try the perturbations. Return how far each rival is from a safe lead, and the gradient of that."""
+        """Run and `_keep` the perturbations. Return how far each rival is from winning, and the gradient of that."""
         with differentiating():
             variable = delta.detach().requires_grad_()
             gaps = gaps_to_rivals(self.classifier.logits(variable), self._labels)
@@ -216,7 +221,7 @@ class _Search:
         return torch.randn(self.best.shape[1], generator=self._generator).to(self.best) * self.classifier.movable
 
     def _keep(self, delta: Tensor, gaps: Tensor) -> Tensor:
-        """Note any new records, and return a column that tells where the model was wrong."""
+        """Update `best` and `record`, and return a column that tells where the model was wrong."""
         wrong, size = gaps.amin(1, keepdim=True) < -self._slack, lengths(delta, self._p)
         better = wrong & (size < self.record)
         self.best, self.record = delta.where(better, self.best), size.where(better, self.record)

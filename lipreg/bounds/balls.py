@@ -31,7 +31,7 @@ def projected(rows: Tensor, radii: Tensor, p: float) -> Tensor:
         return rows.clamp(-radii, radii)
     if p == 2:
         return rows * (radii / lengths(rows, 2)).nan_to_num().clamp(max=1)
-    # Each entry shrinks by one amount: the largest that the k biggest entries ask for, over all k.
+    # Soft thresholding. The threshold is the maximum, over k, of (sum of the k largest entries - radius) / k.
     sums = rows.abs().sort(1, descending=True).values.cumsum(1)
     shrink = ((sums - radii) / torch.arange(1, rows.shape[1] + 1, device=rows.device)).amax(1, keepdim=True)
     return rows.sign() * (rows.abs() - shrink.clamp(min=0)).clamp(min=0)

@@ -43,7 +43,7 @@ def certify(model: nn.Module, loader: Iterable[Any], p: Order, *, input_name: st
             or a single logit that is positive for class 1.
         loader: Batches of `(inputs, class indices)`, or mappings of arguments with `labels`.
         p: 1, 2 or "inf".
-        input_name: Which of several inputs is perturbed, if that is not plain. The others are held fixed.
+        input_name: Which of several inputs is perturbed, if their names and shapes do not tell. The rest stay fixed.
 
     Raises:
         ValueError: If the model cannot be traced, has an operation with no bound, or mixes the samples of a batch.
@@ -74,10 +74,11 @@ class _Certifier:
     def __init__(self, model: nn.Module, sample: Call, p: float) -> None:
         self._model, self._p, self._trace = model, p, Trace(model, sample, output_of)
         if self._trace.uses_half_precision:
-            raise ValueError("Half precision can round a prediction over within its radius. Use `model.float()`.")
+            raise ValueError("Half precision rounds enough to change a certified prediction. Use `model.float()`.")
         self._margins = Margins(self._trace, p)
         self._setting = self._setting_of(sample)
-        # The size of the outputs, to judge rounding by. A sample's own may cancel to almost 0, so another is tried.
+        # `_scale` is the largest output so far, against which rounding errors are judged. The first sample's outputs
+        # may all be close to 0 by cancellation, so it starts from those for the negated sample.
         opposite = largest_finite(self._outputs(sample.with_input(-sample.input)))
         self._scale = max(opposite, torch.finfo(sample.input.dtype).tiny)
 
@@ -94,7 +95,10 @@ class _Certifier:
         return radii
 
     def _logits(self, call: Call) -> Tensor:
-        """In float64, as the model's own arithmetic may be as coarse as TF32. Up to a constant for each sample."""
+        """The logits, up to a constant for each sample, checked against a run of the model itself.
+
+        They come from the trace in float64, as the model's own arithmetic may be as coarse as TF32.
+        """
         own = as_scores(output_of(call.map(torch.clone).run(self._model)), len(call.input))
         own, scores = copy_to(own, self._trace.device, torch.float64), as_scores(self._outputs(call), len(own))
         self._scale = max(self._scale, largest_finite(scores))
@@ -105,6 +109,8 @@ class _Certifier:
         return scores.clamp(min=torch.finfo(scores.dtype).tiny).log() if self._margins.from_probabilities else scores
 
     def _outputs(self, call: Call) -> Tensor:
+        """The trace's result for each sample on its own, in float64."""
+
         def run(x: Tensor, *further: Tensor) -> Tensor:
             return self._trace.function(torch.float64, further)(x)
 
@@ -123,7 +129,7 @@ class _Certifier:
             return torch.stack([run(row, *others) for row, others in zip(x.split(1), samples, strict=True)])
 
     def _groups(self, call: Call, wanted: Tensor) -> Iterator[list[int]]:
-        """Yield the wanted rows in groups that share their bounds, each once `_margins` holds these."""
+        """Yield the wanted rows in groups with the same `_setting_of`. Before each, set `_margins` to its bounds."""
         groups: dict[tuple[bytes, ...], list[int]] = {}
         for row in wanted.nonzero()[:, 0].tolist():
             groups.setdefault(self._setting and self._setting_of(call.rows(slice(row, row + 1))), []).append(row)

@@ -1,4 +1,4 @@
-"""Where a tensor's change can lie, when the network's input changes by at most 1 in the l2 norm."""
+"""A set that holds a tensor's change, when the network's input changes by at most 1 in the l2 norm."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Running a user's model without leaving a mark on it, or on the arguments of its call."""
+"""Running a user's model without changing it, its arguments or torch's global settings."""
 
 import warnings
 from collections.abc import Iterator
@@ -53,7 +53,8 @@ def differentiating() -> Iterator[None]:
 @contextmanager
 def exporting(model: nn.Module) -> Iterator[None]:
     """Let `torch.export` work under any precision settings, and keep it from changing the process."""
-    # Export registers dummy GPUs. Autograd, if it starts later, gives each a thread, and then fails in any fork.
+    # Export registers dummy GPUs. If autograd's engine first starts after that, it opens a thread for each of them,
+    # and from then on fails in forked processes, such as a loader's workers. This backward starts the engine now.
     with torch.inference_mode(False), torch.enable_grad():
         torch.ones((), device="cpu", requires_grad=True).neg().backward()
     with ExitStack() as stack:
@@ -61,7 +62,7 @@ def exporting(model: nn.Module) -> Iterator[None]:
         if any(weight.is_inference() for weight in model.parameters()):
             stack.enter_context(torch.inference_mode())
         # Export turns these backends off through `set_flags`. That raises once `fp32_precision` has been set, and
-        # otherwise pins TF32 in a way that no later `fp32_precision = "ieee"` undoes. So it gets only the switch.
+        # otherwise pins TF32 in a way that no later `fp32_precision = "ieee"` undoes. The stand-in sets `enabled` only.
         for backend in (torch.backends.cudnn, torch.backends.mkldnn):
             stack.enter_context(mock.patch.object(backend, "set_flags", partial(_switch, backend)))
         yield
@@ -79,7 +80,7 @@ class DataAsCopy(TorchFunctionMode):
 
 
 def _switch(backend: Any, enabled: bool) -> tuple[bool]:
-    """Turn a backend on or off, and return what it was."""
+    """Turn a backend on or off. Return the old setting as a tuple, as `set_flags` does."""
     before, backend.enabled = backend.enabled, enabled
     return (before,)
 
@@ -108,7 +109,8 @@ def prepared(model: nn.Module, call: Call) -> Call:
 def copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """A detached copy on `device`, in `dtype` if the tensor is floating-point.
 
-    Apple's GPUs lack float64, even within a call that both moves and casts. So the narrower type is the one to travel.
+    Apple's GPUs lack float64, even within a call that both moves and casts. So the tensor is moved in the narrower of
+    the two types.
     """
     dtype = dtype if tensor.is_floating_point() else tensor.dtype
     narrower = min(dtype, tensor.dtype, key=lambda each: each.itemsize)

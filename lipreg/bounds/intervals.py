@@ -1,7 +1,8 @@
 """The least and the greatest slope of a function of one number, proved by interval arithmetic.
 
 The line is cut into cells. On each, the chain rule carries an interval for the value and one for the slope through the
-function. A cell whose slopes may lie beyond those met at single points is halved, until the two agree.
+function. The slopes at the cells' midpoints are real ones, so they show how loose those intervals are. A cell whose
+interval reaches beyond all of them by more than the tolerance is halved.
 """
 
 import math
@@ -12,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_DECADES = 50  # the cells reach 1e50, far beyond float32. A slope that still grows over the last fifth has no bound.
+_DECADES = 50  # the cells reach 1e50, far beyond float32. A slope that still grows beyond 1e40 counts as unbounded.
 _TOLERANCE = 1e-4
 _ROUNDS = 40
-_MAX_CELLS = 2**16  # with more to halve, the result stays sound but is looser than the tolerance
+_MAX_CELLS = 2**16  # halving stops at this many cells. The result is then still sound, but looser than the tolerance.
 _ROUNDING = 1e-7  # some of torch's derivatives have a float32 constant in them
 
 
@@ -28,7 +29,7 @@ class Interval:
 
     @classmethod
     def around(cls, *points: Tensor) -> "Interval":
-        """The smallest that holds all the points."""
+        """The smallest interval that holds all the points."""
         stacked = torch.stack(torch.broadcast_tensors(*points))
         return cls(stacked.amin(0), stacked.amax(0))
 
@@ -71,7 +72,7 @@ class Enclosure(NamedTuple):
         return Enclosure(value, Interval.around(*slopes))
 
     def then(self, function: Callable[[Tensor], Tensor], *turns: float) -> "Enclosure":
-        """A function of this one. Between its `turns`, that function and its slope must each be monotonic."""
+        """`function` applied to this one. Between the points `turns`, it and its slope must each be monotonic."""
         low, high = self.value.low, self.value.high
         finite = filter(math.isfinite, turns)  # a clamp may be open at one end
         beside = [turn + side * max(abs(turn) * 1e-15, 1e-300) for turn in finite for side in (-1, 0, 1)]
@@ -85,6 +86,7 @@ class Enclosure(NamedTuple):
         return self._through(function, [low, high, *(turn.clamp(low, high) for turn in turns)])
 
     def _through(self, function: Callable[[Tensor], Tensor], extremes: list[Tensor]) -> "Enclosure":
+        """The chain rule, for a function that takes its extreme values and slopes at these points."""
         with torch.enable_grad():
             points = torch.stack(extremes).requires_grad_()
             values = function(points)
@@ -93,10 +95,11 @@ class Enclosure(NamedTuple):
 
 
 def slope_range(function: Callable[[Enclosure, Tensor], Enclosure], variants: int) -> tuple[float, float] | None:
-    """Bounds on the slopes of several functions, or None if there are none.
+    """The least and the greatest slope over all variants of a function, or None if the slopes are unbounded.
 
     Args:
-        function: Takes the cells, and for each the number of the function that is meant.
+        function: Takes the cells, and for each cell the index of the variant to evaluate on it.
+        variants: The number of variants.
     """
 
     def slopes(low: Tensor, high: Tensor, variant: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,8 +111,8 @@ def slope_range(function: Callable[[Enclosure, Tensor], Enclosure], variants: in
     edges = torch.cat([-powers.flip(0), powers.new_zeros(1), powers])
     low, high = edges[:-1].repeat(variants), edges[1:].repeat(variants)
     variant = torch.arange(variants).repeat_interleave(len(edges) - 1)
-    met = powers[:0]  # the least and the greatest slope met at single points, short of the outer cells
-    far = 0.0  # the steepest slope met in the outer cells
+    met = powers[:0]  # the least and the greatest slope at the midpoints up to 1e40
+    far = 0.0  # the steepest slope at the midpoints beyond that
     settled: list[Tensor] = []
     for round_ in range(_ROUNDS):
         middle = (low + high) / 2
@@ -120,7 +123,7 @@ def slope_range(function: Callable[[Enclosure, Tensor], Enclosure], variants: in
         far = max(far, at_middle.where(outer, 0).abs().max().item())
         met = torch.stack(torch.cat([met, at_middle[:, ~outer].flatten()]).aminmax())
         steepest = met.abs().max().item()
-        if round_ == 0 and far > 1e3 * steepest:  # plainly growing, so halving would be wasted
+        if round_ == 0 and far > 1e3 * steepest:  # the slope grows with x, and halving cannot change that
             return None
         least, greatest = slopes(low, high, variant)
         unsure = (least < met[0] - _TOLERANCE * steepest) | (greatest > met[1] + _TOLERANCE * steepest)

@@ -18,9 +18,10 @@ from lipreg.layers import Layer, LocalHook, Replicas, is_sharded, named_modules
 
 
 class LayerBounds:
-    """Traces each chosen network at its first call, and gives its layers the largest bound that keeps its constant.
+    """Gives the layers of each chosen network the largest common bound at which the network keeps its constant.
 
-    Pooling and sums make the constant depend on the input's shape, so `update` traces each further shape.
+    A network is traced at its first call. Pooling and sums make the constant depend on the input's shape, so `update`
+    also traces each further shape that the network has been called with.
 
     Args:
         pattern: ``True`` for the whole model, or a glob for the names or class names of its submodules.
@@ -33,33 +34,32 @@ class LayerBounds:
     def __init__(
         self, model: nn.Module, layers: Sequence[Layer], pattern: bool | str, constant: float, p: float
     ) -> None:
-        self._constant, self._p = constant, p
-        self._names = _networks(model, pattern, layers)
-        self._layers = {net: _within(net, layers) for net in self._names}
-        self.layers = list(dict.fromkeys(layer for inside in self._layers.values() for layer in inside))
+        self._parts = {
+            module: _Part(module, name, _within(module, layers), constant, p)
+            for module, name in _networks(model, pattern, layers).items()
+        }
+        self.layers = list(dict.fromkeys(layer for part in self._parts.values() for layer in part.layers))
         self.bounds: dict[Layer, float] = {}
-        self._graphs: dict[nn.Module, WorstCase] = {}  # for the shape on which the constant is largest
-        self._shapes: dict[nn.Module, list[Any]] = {net: [] for net in self._names}
-        self._traced: dict[nn.Module, list[Any]] = {net: [] for net in self._names}
-        self._calls: dict[nn.Module, dict[str, Call]] = {net: {} for net in self._names}  # by their shapes
-        self._chosen: dict[nn.Module, tuple[float, float]] = {}  # the layers' bound, and the constant that it gave then
         for layer in self.layers:
             if layer.is_adapted or is_sharded(layer.parameter):
                 raise ValueError(f"`network` cannot account for {layer.name!r}: it is sharded, or has an adapter.")
 
     def watch(self, on_traced: Callable[[list[Layer]], None], replicas: Replicas) -> list[Any]:
-        """Return the hooks that wait for the first calls. Each reports its layers before they are used, unless ranks
-        may call different networks: then no message between them is safe until the next `update`."""
-        self._on_traced = None if replicas.are_several and len(self._names) > 1 else on_traced
-        return [net.register_forward_pre_hook(LocalHook(self._on_call), with_kwargs=True) for net in self._names]
+        """Hook each network, to call `on_traced` with its layers just before its first forward. Return the handles.
+
+        With several ranks and several networks, `on_traced` is not called. It exchanges messages, which would deadlock
+        if the ranks called different networks. The layers then get their bounds at the next `update`.
+        """
+        self._on_traced = None if replicas.are_several and len(self._parts) > 1 else on_traced
+        return [module.register_forward_pre_hook(LocalHook(self._on_call), with_kwargs=True) for module in self._parts]
 
     def state_dict(self) -> dict[str, Any]:
-        """The input shapes that each network has met."""
-        return {self._names[net]: list(shapes) for net, shapes in self._shapes.items()}
+        """The input shapes that each network has been called with."""
+        return {part.name: list(part.shapes) for part in self._parts.values()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for net, name in self._names.items():
-            self._shapes[net] += [shapes for shapes in state.get(name, ()) if shapes not in self._shapes[net]]
+        for part in self._parts.values():
+            part.shapes += [shapes for shapes in state.get(part.name, ()) if shapes not in part.shapes]
 
     def check_traced(self, used: Sequence[Layer]) -> None:
         if untraced := [layer.name for layer in used if layer not in self.bounds]:
@@ -69,56 +69,88 @@ class LayerBounds:
             )
 
     def update(self, replicas: Replicas) -> None:
-        """Choose anew where a constant has moved: with a new shape, a learned slope or a layer that thaws."""
+        """Recompute `bounds`. They change with a new input shape, a learned slope, or a layer that is unfrozen."""
         bounds = dict.fromkeys(self.layers, math.inf)
-        for net in self._graphs:
-            trained, (bound, constant) = self._trained(net), self._chosen.get(net, (1.0, None))
-            norms = dict.fromkeys(trained, bound)
-            for shapes in self._shapes[net]:
-                if shapes not in self._traced[net]:
-                    self._graphs[net] = max(
-                        self._graphs[net], self._trace(net, shapes), key=methodcaller("bound", norms)
-                    )
-            if trained and self._graphs[net].bound(norms) != constant:
-                bound = self._graphs[net].common_bound(trained, self._constant)
-                self._chosen[net] = bound, self._graphs[net].bound(dict.fromkeys(trained, bound))
-            bounds |= {layer: min(bound, bounds[layer]) for layer in self._layers[net]}
-        least = replicas.least(list(bounds.values()), self.layers[0].parameter.device)  # ranks meet different shapes
+        for part in self._parts.values():
+            bound = part.layer_bound()
+            bounds |= {layer: min(bound, bounds[layer]) for layer in part.layers}
+        least = replicas.least(list(bounds.values()), self.layers[0].parameter.device)  # ranks see different shapes
         self.bounds = {layer: bound for layer, bound in zip(bounds, least, strict=True) if bound < math.inf}
 
-    def _trained(self, net: nn.Module) -> list[nn.Parameter]:
-        return [layer.parameter for layer in self._layers[net] if layer.parameter.requires_grad]
-
-    def _on_call(self, net: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not is_exporting() and not is_redirected(net):
+    def _on_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not is_exporting() and not is_redirected(module):
+            part = self._parts[module]
             shapes = [tuple(each.shape[1:]) for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-            if net not in self._graphs or shapes not in self._shapes[net]:
-                torch.compiler.disable(self._meet)(net, args, kwargs, shapes)
+            if part.graph is None or shapes not in part.shapes:
+                torch.compiler.disable(self._record)(part, args, kwargs, shapes)
 
-    def _meet(self, net: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: list[Any]) -> None:
-        """Only the first call changes weights: later, autograd may have saved them, and no other rank takes part."""
-        if shapes not in self._shapes[net]:
-            self._shapes[net].append(shapes)
-        self._calls[net][str(shapes)] = Call.of(net, args, kwargs).map(lambda x: _zeros(x, x.shape))
-        if net not in self._graphs:
-            self._graphs[net] = self._trace(net, shapes)
+    def _record(self, part: "_Part", args: tuple[Any, ...], kwargs: dict[str, Any], shapes: list[Any]) -> None:
+        """Note a call with new shapes. Only the first call is traced at once, because new bounds change the weights.
+
+        At a later call, autograd may have saved those weights, and the other ranks may have no new shape to report.
+        """
+        if shapes not in part.shapes:
+            part.shapes.append(shapes)
+        part.calls[str(shapes)] = Call.of(part.module, args, kwargs).map(lambda x: _zeros(x, x.shape))
+        if part.graph is None:
+            part.graph = part.trace(shapes)
             if self._on_traced:
-                self._on_traced(self._layers[net])
+                self._on_traced(part.layers)
 
-    def _trace(self, net: nn.Module, shapes: list[Any]) -> WorstCase:
-        self._traced[net].append(shapes)
-        if (call := self._calls[net].get(str(shapes))) is None:  # met before resuming: the first call stands in for it
-            first, remaining = next(iter(self._calls[net].values())), iter(shapes)
+
+class _Part:
+    """One module of the model, whose constant is to be at most `constant`.
+
+    Attributes:
+        shapes: For each kind of call, the shapes of its tensors without their first axis.
+        calls: A call on zeros for each of these that has occurred in this process, by the shapes as text.
+        graph: The trace for the shapes on which the constant is largest, or None before the first call. Only one is
+            kept, as each holds copies of the weights.
+    """
+
+    def __init__(self, module: nn.Module, name: str, layers: list[Layer], constant: float, p: float) -> None:
+        self.module, self.name, self.layers, self._constant, self._p = module, name, layers, constant, p
+        self.shapes: list[Any] = []
+        self.calls: dict[str, Call] = {}
+        self.graph: WorstCase | None = None
+        self._traced: list[Any] = []
+        self._bound, self._reached = 1.0, math.nan  # the layers' bound, and the constant it gave when it was chosen
+
+    def layer_bound(self) -> float:
+        """The common bound on the trainable layers; infinite before the first call."""
+        if self.graph is None:
+            return math.inf
+        trained = [layer.parameter for layer in self.layers if layer.parameter.requires_grad]
+        self._solve(self.graph, trained)
+        for shapes in self.shapes:
+            if shapes not in self._traced:
+                # Which shape is worst depends on the layers' bound, so each is compared at the latest solution.
+                norms = dict.fromkeys(trained, self._bound)
+                self.graph = max(self.graph, self.trace(shapes), key=methodcaller("bound", norms))
+                self._solve(self.graph, trained)
+        return self._bound
+
+    def trace(self, shapes: list[Any]) -> WorstCase:
+        """The module's graph on one sample of these shapes."""
+        self._traced.append(shapes)
+        if (call := self.calls.get(str(shapes))) is None:  # shapes from a checkpoint: resize the first call to them
+            first, remaining = next(iter(self.calls.values())), iter(shapes)
             call = first.map(lambda x: _zeros(x, (*x.shape[:1], *next(remaining, x.shape[1:]))))
         try:
-            graph = WorstCase(net, call.rows(slice(1)) if call.input.ndim > 1 else call, self._p)
+            graph = WorstCase(self.module, call.rows(slice(1)) if call.input.ndim > 1 else call, self._p, self.layers)
         except ValueError:  # the first axis need not be a batch: a convolution takes a lone image too
-            graph = WorstCase(net, call, self._p)
-        names = {parameter: name for name, parameter in net.named_parameters()}
-        chosen = {layer.parameter for layer in self._layers[net]}
+            graph = WorstCase(self.module, call, self._p, self.layers)
+        names = {parameter: name for name, parameter in self.module.named_parameters()}
+        chosen = {layer.parameter for layer in self.layers}
         if free := [names[weight] for weight in graph.weights if weight.requires_grad and weight not in chosen]:
-            raise ValueError(f"{self._names[net]} has no bound while these weights train freely: {abridged(free, 4)}.")
+            raise ValueError(f"{self.name} has no bound while these weights train freely: {abridged(free, 4)}.")
         return graph
+
+    def _solve(self, graph: WorstCase, trained: list[nn.Parameter]) -> None:
+        """Choose the layers' bound again, if the graph's constant at the present one has changed."""
+        if trained and graph.bound(dict.fromkeys(trained, self._bound)) != self._reached:
+            self._bound = graph.common_bound(trained, self._constant)
+            self._reached = graph.bound(dict.fromkeys(trained, self._bound))
 
 
 def _networks(model: nn.Module, pattern: bool | str, layers: Sequence[Layer]) -> dict[nn.Module, str]:
@@ -142,7 +174,7 @@ def _networks(model: nn.Module, pattern: bool | str, layers: Sequence[Layer]) ->
 
 
 def _zeros(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A tensor that takes no memory."""
+    """Zeros of the same type and device, which take no memory."""
     return torch.zeros((), dtype=like.dtype, device=like.device).expand(shape)
 
 

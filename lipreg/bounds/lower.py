@@ -65,6 +65,7 @@ class _Jacobians:
 
 
 def _exact(jacobians: _Jacobians, p: float) -> Tensor:
+    """For each sample, the output direction that attains the norm of its explicit Jacobian."""
     basis = torch.eye(jacobians.outputs).to(jacobians.x)
     matrices = torch.stack([jacobians.pull(row.repeat(jacobians.samples, 1)) for row in basis], dim=1)
     matrices = matrices.nan_to_num(0, 0, 0).double()

@@ -12,21 +12,21 @@ from lipreg.bounds.classifier import LONE_PROBABILITY
 from lipreg.bounds.network import ROUNDING, Network
 from lipreg.bounds.steps import Groupwise, Input, LinearMap, Rearrangement, Step
 from lipreg.bounds.trace import Trace, vectorizing
-from lipreg.norms import Dense
 
-_MAX_SEPARATE_CLASSES = 32  # in l1 each pair costs a backward pass; with more classes, all share one
+_MAX_SEPARATE_CLASSES = 32  # in l1, up to here each pair of classes gets its own backward pass
 _MAX_HEADLESS_CLASSES = 2**13  # without a dense last layer, memory grows with the square of the number of classes
 _MAX_ENTRIES = 2**25  # of a matrix that is kept: the bounds for all pairs of classes, or a linear model's Jacobian
 
 Distances = Callable[[Tensor], Tensor]
-"""From some classes, a row for each with a bound for every class."""
+"""Takes class indices, and returns for each such class i a row with a bound on z_i - z_j for every class j."""
 
 
 class Margins:
     """Lipschitz bounds on each difference z_i - z_j of the logits of one sample.
 
-    If the last layer is dense, with rows w, that difference is (w_i - w_j) . h of the features h. Bounding it directly
-    is tighter than bounding the whole of z. A single logit z stands for the two classes (0, z).
+    If the last layer is dense, with rows w, that difference is (w_i - w_j) . h, where h is the output of the body,
+    the network before that layer. Bounding it directly is tighter than bounding the whole of z. A single logit z stands
+    for the two classes (0, z).
 
     Attributes:
         sources: The nodes of the weights and further inputs on whose values the bounds depend.
@@ -45,14 +45,15 @@ class Margins:
             self.from_probabilities = last.operation == "softmax"
             logits, last = last.node.all_input_nodes[0], last.inputs[0]
 
-        rows, features = _head(last)
+        rows, hidden = _head(last)
         start = network.steps[0]
-        if features is not start and Network(last).is_affine and outputs * start.shape.numel() <= _MAX_ENTRIES:
+        # An affine model is one dense layer, its Jacobian. That makes the bounds exact.
+        if hidden is not start and Network(last).is_affine and outputs * start.shape.numel() <= _MAX_ENTRIES:
             with vectorizing():
                 jacobian = torch.func.jacrev(trace.function(torch.float64, further, logits), chunk_size=32)
-                rows, features = jacobian(start.full(0)).reshape(outputs, -1), start
+                rows, hidden = jacobian(start.full(0)).reshape(outputs, -1), start
         rows = pad(rows, (0, 0, 1, 0)) if outputs == 1 else rows
-        self._options = _options(rows - rows.mean(0), Network(features), p)
+        self._options = _options(rows - rows.mean(0), Network(hidden), p)
         self._known = rows.new_full((len(rows),) * 2, math.nan) if len(rows) ** 2 <= _MAX_ENTRIES else None
 
     def bounds(self, labels: Tensor) -> Tensor:
@@ -69,9 +70,9 @@ class Margins:
 
 
 def _head(last: Step) -> tuple[Tensor, Step]:
-    """A matrix and the step that it acts on, which together give the logits."""
+    """The last dense layer's weight and its input. Without such a layer, the identity matrix and the logits."""
     outputs = last.shape.numel()
-    if isinstance(last, LinearMap) and isinstance(last.operator, Dense) and len(last.weight) == outputs:
+    if isinstance(last, LinearMap) and not last.operator.spatial_axes and len(last.weight) == outputs:
         return last.weight, last.inputs[0]
     if outputs > _MAX_HEADLESS_CLASSES:
         raise ValueError(
@@ -81,26 +82,27 @@ def _head(last: Step) -> tuple[Tensor, Step]:
     return torch.eye(outputs, dtype=torch.float64, device=last.device), last
 
 
-def _options(rows: Tensor, features: Network, p: float) -> list[Distances]:
-    """The ways to bound how far a difference of rows reaches along a change of the features."""
-    if isinstance(features.output, Input):
+def _options(rows: Tensor, body: Network, p: float) -> list[Distances]:
+    """Several sound bounds on (w_i - w_j) . dh, for rows w and any change dh of the body's output."""
+    if isinstance(body.output, Input):
         return [_between(rows, DUAL[p])]
-    images = features.ellipsoid.image(rows)
+    images = body.ellipsoid.image(rows)
     if p == 2:
         return [_between(images, 2)]
-    # The l2 ball holds the l1 ball, and the l-inf ball once widened. In a deep network that is often tighter.
+    # The l2 bound also serves the other norms, as ||dx||_2 <= ||dx||_1 and ||dx||_2 <= sqrt(n) ||dx||_inf. In a deep
+    # network it is often the tighter one.
     if p == 1:
-        return [_between(images, 2), _in_l1(rows, features)]
-    return [_between(images * features.steps[0].shape.numel() ** 0.5, 2), _between(rows * features.box.flatten(), 1)]
+        return [_between(images, 2), _in_l1(rows, body)]
+    return [_between(images * body.steps[0].shape.numel() ** 0.5, 2), _between(rows * body.box.flatten(), 1)]
 
 
-def _in_l1(rows: Tensor, features: Network) -> Distances:
+def _in_l1(rows: Tensor, body: Network) -> Distances:
     def reach(sizes: Tensor) -> float:
-        return features.weighted_l1(sizes.reshape(features.output.shape))
+        return body.weighted_l1(sizes.reshape(body.output.shape))
 
     if len(rows) <= _MAX_SEPARATE_CLASSES:
         return lambda labels: rows.new_tensor([list(map(reach, (row - rows).abs())) for row in rows[labels]])
-    spread = rows.amax(0) - rows.amin(0)  # each difference of rows is at most a fraction of this
+    spread = rows.amax(0) - rows.amin(0)  # if |w_i - w_j| <= c * spread, then c * reach(spread) bounds that pair
     return _between((rows / spread).nan_to_num(0, 0, 0) * reach(spread), math.inf)
 
 
@@ -108,7 +110,8 @@ def _between(points: Tensor, q: float) -> Distances:
     """The distances between points in the q-norm."""
     if q != 2:
         return lambda labels: torch.cdist(points[labels], points, q)
-    # One matrix product gives all distances. The allowance covers its rounding, which matters for nearby points.
+    # |a - b|^2 = |a|^2 + |b|^2 - 2 a.b takes one matrix product, but cancels for nearby points. So the squares are
+    # raised by the largest possible rounding error.
     unit = points.abs().max().clamp(min=torch.finfo(points.dtype).tiny)
     scaled = points / unit
     squares = scaled.square().sum(1) * (1 + 2 * (points.shape[1] + 2) * torch.finfo(points.dtype).eps)
@@ -122,4 +125,5 @@ def _is_probability(output: Step) -> bool:
 
 
 def _spans_everything(step: Step) -> bool:
+    """Whether a softmax runs over all of its entries at once."""
     return isinstance(step, Groupwise) and step.shape[step.axes[0]] == step.shape.numel()

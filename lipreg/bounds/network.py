@@ -21,12 +21,12 @@ ROUNDING = 1 + 1e-11  # covers the float64 arithmetic of the bound itself
 
 
 class Network:
-    """A step, the network's output, with all that leads to it.
+    """The graph of the steps from the model's input to one output.
 
     Attributes:
         output: The last step.
         steps: All steps in order. The first is the network's input.
-        sources: The nodes of the weights, buffers and further inputs whose values have shaped the steps.
+        sources: The nodes of the weights, buffers and further inputs on whose values the bounds depend.
     """
 
     def __init__(self, output: Step, sources: Iterable[fx.Node] = ()) -> None:
@@ -78,7 +78,7 @@ class Network:
         return peak(pending[self.steps[0]])
 
     def propagate(self, start: T, through: Callable[..., T]) -> T:
-        """The output's value, if the input's is `start` and a step's is `through(step, *values of its inputs)`."""
+        """Carry a value from the input, where it is `start`, to the output, by `through(step, *its inputs' values)`."""
         last_reader = {source: step for step in self.steps for source in step.inputs}
         values = {self.steps[0]: start}
         for step in self.steps[1:]:
@@ -90,7 +90,7 @@ class Network:
 
 
 def translated(trace: Trace, further: Sequence[Tensor] | None = None) -> tuple[dict[fx.Node, Step], list[Operation]]:
-    """The step for each node that depends on the input, and the operations as their rules left them."""
+    """The step for each node that depends on the input, and the operations, which record the constants used."""
     steps: dict[fx.Node, Step] = {trace.input: Input(trace.input.meta["val"].shape, trace.device)}
     constants, operations = trace.constants(torch.float64, further), []
     shared: dict[object, Step] = {}
@@ -105,7 +105,7 @@ def translated(trace: Trace, further: Sequence[Tensor] | None = None) -> tuple[d
 
 
 def _ancestors(last: Step, through: type[Step] = Step) -> list[Step]:
-    """In order, `last` and what leads to it. The walk stops at any step that is not of the type `through`."""
+    """The steps that lead to `last`, and `last`, in order. Only the inputs of `through` steps are followed."""
     graph: dict[Step, list[Step]] = {}
     pending = [last]
     while pending:
@@ -130,6 +130,7 @@ def merge_rearrangements(output: Step) -> Step:
 
 
 def _merged(end: Rearrangement) -> Step:
+    """One step for `end` and all rearrangements directly before it."""
     run = _ancestors(end, through=Rearrangement)
     members = [step for step in run if isinstance(step, Rearrangement)]
     sources = [step for step in run if not isinstance(step, Rearrangement)]
@@ -151,12 +152,12 @@ def _fold_scales(output: Step) -> Step:
     readers = Counter(source for step in steps for source in step.inputs)
     folded: dict[Step, Step] = {}
     for step in steps:
-        sole_reader = isinstance(step, Scale) and readers[step.inputs[0]] == 1
+        sole_reader = all(readers[source] == 1 for source in step.inputs)  # else another step needs the unscaled result
         step.inputs = [folded.get(source, source) for source in step.inputs]
         if isinstance(step, Scale) and sole_reader and isinstance(layer := step.inputs[0], LinearMap):
             gain = step.gain_along(layer.axis)
             if gain is not None:
-                layer.absorb(gain)
+                layer.weight = layer.operator.with_scaled_outputs(layer.weight, gain)
                 layer.name = " + ".join(dict.fromkeys(filter(None, [layer.name, step.name])))
                 layer.operation += f" + {step.operation}"
                 folded[step] = layer

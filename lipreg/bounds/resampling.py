@@ -1,7 +1,7 @@
-"""Resamplings as explicit maps, read off their forward pass.
+"""Image resizing as an explicit linear map, found by running the operation on probe images.
 
-Neither a formula nor autograd will do. At a fractional scale factor torch's kernels round differently from one another,
-by precision and memory layout, and their backward can differ from their forward.
+At a fractional scale factor, which pixels torch reads depends on the precision and the memory layout, and its backward
+can read other pixels than its forward. So neither a formula nor autograd gives the true map.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ SEPARABLE = ["upsample_bicubic2d", "_upsample_bicubic2d_aa", "_upsample_bilinear
 
 @dataclass(frozen=True)
 class Copy:
-    """Each output is the pixel whose flat index it has in `pixels`."""
+    """Nearest-neighbour resizing. `pixels` holds, for each output, the flat index of the input that it copies."""
 
     pixels: Tensor
 
@@ -38,7 +38,7 @@ class Blend:
 
 
 def copies(node: Any, device: torch.device) -> list[Copy]:
-    """A `NEAREST` operation: in the traced memory layout, then in any other in which it differs."""
+    """The different maps of a `NEAREST` operation over all memory layouts, that of the traced layout first."""
     like = node.args[0].meta["val"]
     traced = torch.empty_strided(like.shape, like.stride(), dtype=at_least_single(like.dtype), device=like.device)[:1]
     channels_last = traced.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -54,7 +54,10 @@ def copies(node: Any, device: torch.device) -> list[Copy]:
 
 
 def blends(node: Any, device: torch.device) -> list[Blend]:
-    """A `SEPARABLE` operation, if resizing an identity matrix along each axis reproduces it."""
+    """The map of a `SEPARABLE` operation, from resizing an identity matrix along each axis.
+
+    The list is empty if that map does not reproduce the operation on a random image.
+    """
     if not str(node.target).endswith(".vec"):  # `interpolate` uses no other overload
         return []
     source, _, align_corners, factors = node.args
@@ -62,7 +65,7 @@ def blends(node: Any, device: torch.device) -> list[Blend]:
 
     def matrix(axis: int) -> Tensor:
         identity = torch.eye(before[axis], dtype=torch.float64, device=device)[None, :, :, None]
-        width = 1 + (before != after)  # some kernels only copy an image that keeps its size
+        width = 1 + (before != after)  # the probe must change size if the image does, or some kernels just copy it
         size, scales = (None, (factors[axis], width)) if factors else ((after[axis], width), None)
         return node.target(identity, size, align_corners, scales)[0, :, :, 0]
 

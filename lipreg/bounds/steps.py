@@ -1,4 +1,4 @@
-"""The few kinds of step that every operation reduces to, and how a change passes through each."""
+"""The few kinds of step that every operation reduces to, and how much each can amplify a change of its input."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,17 +10,24 @@ from torch.autograd.functional import vjp
 
 from lipreg.bounds.ellipsoid import Ellipsoid
 from lipreg.norms import Convolution, Dense
+from lipreg.norms.arguments import Widths
 
 
 class Step:
-    """A tensor that depends on the network's input. Subclasses say how it does.
+    """One operation on tensors that depend on the network's input, with the bounds that it obeys.
 
-    Write dx for the change in a step's input and dy for the change in its result. Each kind of step says how the
-    one limits the other in three ways, one for each norm. All tensors are float64.
+    Write dx for the change in a step's input and dy for the change in its result. Each subclass bounds dy by dx in
+    `forward`, `backward` and `stretch`, one for each norm. All tensors are float64.
+
+    Attributes:
+        inputs: The steps whose results this one reads.
+        node: The traced operation that it stands for.
+        name: The dotted name of the module that ran the operation.
+        operation: The operation's name in tables and messages.
     """
 
     def __init__(self, inputs: Sequence["Step"], like: "Tensor | Step") -> None:
-        """`like` has the result's shape and device."""
+        """`like` is any tensor or step with the result's shape and device."""
         self.inputs = list(inputs)
         self.shape: torch.Size = like.shape
         self.device: torch.device = like.device
@@ -72,7 +79,7 @@ class Unsupported(Step):
 
 
 class Activation(Step):
-    """An entrywise function whose slopes lie between two numbers."""
+    """An entrywise function whose slopes lie between the least and the greatest of `slopes`."""
 
     def __init__(self, x: Step, *slopes: float) -> None:
         super().__init__([x], x)
@@ -137,7 +144,7 @@ class Groupwise(Step):
 class MaxPool(Step):
     """The maximum of each window.
 
-    `windows` maps each pooled axis to two index vectors, which pair each output with each input that it covers.
+    `windows` maps each pooled axis to two index vectors, (outputs, inputs): output `outputs[k]` covers `inputs[k]`.
     """
 
     def __init__(
@@ -158,13 +165,15 @@ class MaxPool(Step):
         return (weights,)
 
     def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
-        return Ellipsoid(changes[0].radius * math.sqrt(self.norm(1)))  # no entry counts more often than that
+        # The l1 norm is the most windows that share an entry, so a squared change counts at most that often.
+        return Ellipsoid(changes[0].radius * math.sqrt(self.norm(1)))
 
 
 class Mixture(Step):
-    """An affine map, given as a function with the same coefficients but all of one sign: |dy| <= |A| |dx|.
+    """An affine map with matrix A, such as a sum or an average, bounded by |dy| <= |A| |dx|.
 
-    An entry of its result is either linear in the inputs or a constant, such as a padding value, which drops out.
+    `function` applies |A| or -|A|. Each entry of its result must be either linear in the inputs or a constant, such as
+    a padding value. The constants are found by applying it to zeros, and count as no change.
     """
 
     def __init__(self, inputs: Sequence[Step], like: Tensor | Step, function: Callable[..., Tensor]) -> None:
@@ -178,18 +187,19 @@ class Mixture(Step):
         return tuple(pulled.abs() for pulled in vjp(self.function, self._origin(), weights)[1])
 
     def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
-        # Schur's test, each input weighted by its radius. Radii add in a sum, and their squares in a concatenation.
+        # Schur's test bounds ||A||^2 by the largest column sum of |A| with each row weighted by its own sum. With the
+        # inputs weighted by their radii, it adds the radii in a sum, and their squares in a concatenation.
         unit = max(change.radius for change in changes)
         if not 0 < unit < math.inf:
             return Ellipsoid(unit)
         radii = [change.radius / unit for change in changes]
-        # A gain enters squared, by Cauchy-Schwarz: (sum a g u)^2 <= (sum a g^2) (sum a u^2).
+        # An ellipsoid's gains g enter squared, by Cauchy-Schwarz: (sum a g u)^2 <= (sum a g^2) (sum a u^2).
         squares = [x.full(1) if c.gains is None else c.gains**2 for x, c in zip(self.inputs, changes, strict=True)]
         pulled = self.backward(self.forward(*(radius * each for radius, each in zip(radii, squares, strict=True))))
         return Ellipsoid(unit * math.sqrt(sum(radius * peak(v) for radius, v in zip(radii, pulled, strict=True))))
 
     def has_true_adjoint(self) -> bool:
-        """Whether torch's backward, on which `backward` rests, has <A^T u, v> = <u, A v> for random u and v."""
+        """Whether autograd, which `backward` uses, gives the adjoint: <A^T u, v> = <u, A v> for random u and v."""
         generator = torch.Generator().manual_seed(0)
         u, *vs = (torch.randn(x.shape, generator=generator).to(x.device).double() for x in (self, *self.inputs))
         terms, pulled = u * self._linear_part(*vs), vjp(self.function, self._origin(), u)[1]
@@ -204,7 +214,7 @@ class Mixture(Step):
 
 
 class Rearrangement(Mixture):
-    """Moves, copies or drops entries. A run of these is merged, so that splitting and joining again costs nothing."""
+    """Moves, copies or drops entries. Consecutive ones are merged, so that splitting and joining has a bound of 1."""
 
     def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
         if len(changes) == 1 and changes[0].gains is not None and self.norm(1) == 1:  # no entry is copied
@@ -213,7 +223,7 @@ class Rearrangement(Mixture):
 
 
 class AnyOf(Step):
-    """One of several steps that have the same single input. It is not known which."""
+    """The worst of several steps on the same input, where the memory layout decides which of them torch runs."""
 
     def __init__(self, options: Sequence[Step]) -> None:
         super().__init__(options[0].inputs, options[0])
@@ -230,14 +240,12 @@ class AnyOf(Step):
 
 
 class Padding(Rearrangement):
-    """Padding with copies of the input. A convolution takes it in: their joint norm is below the product of the two.
+    """Reflected, replicated or circular padding, with the amounts before and after each of the last axes.
 
-    `widths` has, for each of the last axes, the amounts before and after.
+    A convolution that follows makes one step with it, as their joint norm is below the product of the two norms.
     """
 
-    def __init__(
-        self, x: Step, like: Tensor, function: Callable[..., Tensor], widths: tuple[tuple[int, int], ...], mode: str
-    ) -> None:
+    def __init__(self, x: Step, like: Tensor, function: Callable[..., Tensor], widths: Widths, mode: str) -> None:
         super().__init__([x], like, function)
         self.widths, self.mode = widths, mode
 
@@ -245,7 +253,7 @@ class Padding(Rearrangement):
 class LinearMap(Step):
     """A dense layer or a convolution: `apply(x, weight)`, whose output channels lie along `axis`.
 
-    A convolution's operator includes the `padding` that comes before `apply`.
+    If there is a `padding`, it runs before `apply`, and `operator` describes the two together.
     """
 
     def __init__(
@@ -261,15 +269,6 @@ class LinearMap(Step):
         super().__init__([x], like)
         self.operator, self.weight, self.apply, self.axis, self.padding = operator, weight, apply, axis, padding
 
-    def absorb(self, gain: Tensor) -> None:
-        """Multiply each output channel by its gain."""
-        blocks = self.operator.blocks(self.weight)  # (outputs, inputs), or (groups, outputs, inputs, *taps)
-        shape = [-1, 1]
-        if isinstance(self.operator, Convolution):
-            channels = [1, -1] if self.operator.transposed else shape
-            shape = [len(blocks), *channels, *[1] * len(self.operator.kernel_size)]
-        self.weight = (blocks * gain.reshape(shape)).reshape(self.weight.shape)
-
     def forward(self, *changes: Tensor) -> Tensor:
         return self.apply(self.padding.function(*changes) if self.padding else changes[0], self.weight.abs())
 
@@ -277,9 +276,9 @@ class LinearMap(Step):
         return (vjp(self.forward, self.inputs[0].full(0), weights)[1],)
 
     def stretch(self, *changes: Ellipsoid) -> Ellipsoid:
-        if isinstance(self.operator, Dense):
-            return changes[0].after_dense(self.weight, self._l2_norm)
-        return Ellipsoid(changes[0].radius * self._l2_norm)
+        if self.operator.spatial_axes:
+            return Ellipsoid(changes[0].radius * self._l2_norm)
+        return changes[0].after_dense(self.weight, self._l2_norm)
 
     def norm(self, p: float) -> float:
         return self._l2_norm if p == 2 else self.operator.norm(self.weight, p).item()
@@ -290,6 +289,6 @@ class LinearMap(Step):
 
 
 def peak(values: Tensor) -> float:
-    """The largest of some bounds. An overflow, which may have left NaN behind, gives infinity."""
+    """The largest of some bounds. NaN, which comes from an overflowed bound times 0, counts as infinity."""
     top = values.max().item() if values.numel() else 0.0
     return math.inf if math.isnan(top) else top

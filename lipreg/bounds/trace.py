@@ -20,7 +20,8 @@ from lipreg.norms import widened
 # These read the shape of their input, and none of its values.
 _SHAPE_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like", "new_empty", "new_full", "new_ones", "new_zeros"}
 
-# The same values, in a form that has the true derivative, accepts any memory layout, and is quick under `torch.vmap`.
+# Replacements that give the same values when the trace is run. `detach` would hide a slope from autograd, `view` fails
+# on some memory layouts, and the others lack a derivative or are slow under `torch.vmap`.
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "aten.detach.default": lambda x: x,
     "aten.view.default": torch.reshape,
@@ -45,7 +46,7 @@ def module_name(node: fx.Node) -> str:
 
 @contextmanager
 def vectorizing() -> Iterator[None]:
-    """Silence `torch.vmap`'s advice on operations that it runs in a loop."""
+    """Silence `torch.vmap`'s warning about operations that it has to run one sample at a time."""
     set_vmap_fallback_warning(False)
     try:
         yield
@@ -76,12 +77,13 @@ class Trace:
 
     Attributes:
         input: The node of the model's input.
-        further: The nodes of its `further_inputs`.
-        output: The node of its result.
+        further: The nodes of the call's other tensors, in the order of `further_inputs`.
+        output: The node of the model's result.
         operations: In order, the nodes that lead to the result and are random or depend on the input.
         sources: For each other node, the weights, buffers and further inputs from which its value is computed.
-        resamplings: For the nodes that are one, the maps that they may apply. The traced one comes first.
-        device: Where the trace runs: on the model's device, if that has float64.
+        resamplings: For each node that resizes an image, the maps that torch may apply. The first is that for the
+            traced memory layout.
+        device: Where the trace runs: on the model's device, or on the CPU if that device lacks float64.
     """
 
     def __init__(self, model: nn.Module, call: Call, read: Callable[[Any], Tensor] = as_one_vector) -> None:
@@ -156,7 +158,7 @@ class Trace:
     def function(
         self, dtype: torch.dtype, further: Sequence[Tensor] | None = None, until: fx.Node | None = None
     ) -> Callable[[Tensor], Tensor]:
-        """The model, or its part `until` a node, as a differentiable function that computes in `dtype`."""
+        """The model as a differentiable function that computes in `dtype`. With `until`, it returns that node."""
         constants, output = self.constants(dtype, further), until or self.output
         last_reader = {source: node for node in self.operations for source in node.all_input_nodes}
 
@@ -174,7 +176,7 @@ class Trace:
         return run
 
     def execute(self, node: fx.Node, values: Mapping[fx.Node, Any], dtype: torch.dtype) -> Any:
-        """Run one node on the given values of its arguments, with `dtype` for any precision that it asks for."""
+        """Run one node on the given values of its arguments. Any floating-point type that it names becomes `dtype`."""
 
         def resolve(argument: Any) -> Any:
             if isinstance(argument, fx.Node):
@@ -217,7 +219,8 @@ def _export(wrapper: _OnTensors, tensors: tuple[Tensor, ...]) -> torch.export.Ex
     try:
         with exporting(model):
             program = torch.export.export(wrapper, tensors, strict=False)
-            # This keeps every other operation whole, but rewrites those that work in place, also on views.
+            # This rewrites in-place operations, also on views, as pure ones. Only `type_as` is decomposed, because it
+            # would seem to depend on the values of `other`.
             return program.run_decompositions({torch.ops.aten.type_as.default: lambda x, other: x.to(other.dtype)})
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]

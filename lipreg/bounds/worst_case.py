@@ -1,6 +1,6 @@
 """A bound on a model that follows from limits on its layers' norms, whatever the weights within those limits."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import exp, inf, isnan, log
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from lipreg.bounds.trace import Trace, module_name, operation_name
 from lipreg.checks import number
 from lipreg.feeding import Call
 from lipreg.layers import Layer, all_layers, named_modules
-from lipreg.norms import Dense, Gain, Order, as_order
+from lipreg.norms import Order, as_order
 
 _VIEWS = {"alias", "clone", "detach", "t", "transpose", "permute"}
 _LOG_RANGE = 60  # a common norm is sought from exp(-60) to exp(60)
@@ -39,6 +39,8 @@ class WorstCase:
         example_input: A batch, a mapping of keyword arguments, a tuple of arguments of which the first varies, or a
             `feeding.Call`. The bounds hold for its shapes, and any values of its tensors. One sample is enough.
         p: 1, 2 or "inf".
+        layers: For a weight that is tied between layers that apply it differently, those whose norm is limited. By
+            default, a limit on the weight holds for all of them.
 
     Attributes:
         weights: The parameters that act on the varying input as a dense layer, a convolution or BatchNorm's gain.
@@ -53,13 +55,13 @@ class WorstCase:
         4.0
     """
 
-    def __init__(self, model: nn.Module, example_input: Any, p: Order) -> None:
+    def __init__(self, model: nn.Module, example_input: Any, p: Order, layers: Sequence[Layer] = ()) -> None:
         x, *args = example_input if isinstance(example_input, tuple) else [example_input]
         call = x if isinstance(x, Call) else Call.around(model, x, args)
-        self._model, self._p = model, as_order(p)
+        self._model, self._p, self._layers = model, as_order(p), layers
         with inspecting(model):
             self._trace = Trace(model, prepared(model, call))
-            self._graph = _Graph(model, self._trace, self._p)
+            self._graph = _Graph(model, self._trace, self._p, layers)
         self.weights: list[nn.Parameter] = list(dict.fromkeys(use.weight for use in self._graph.uses.values()))
 
     def bound(self, norms: Mapping[nn.Parameter, float]) -> float:
@@ -73,7 +75,7 @@ class WorstCase:
         norms = {weight: number("A norm", norm, zero=True, below=None) for weight, norm in norms.items()}
         with plain_arithmetic(self._trace.device):
             if self._graph.is_outdated(norms):
-                self._graph = _Graph(self._model, self._trace, self._p)
+                self._graph = _Graph(self._model, self._trace, self._p, self._layers)
             return self._graph.bound(norms)
 
     def common_bound(self, weights: Iterable[nn.Parameter], constant: float) -> float:
@@ -101,9 +103,13 @@ class WorstCase:
 
 
 class _Graph:
-    """The steps of a model at its present weights, and the model's tensors that decide each step's norm."""
+    """The steps of a model at its present weights, and the model's tensors that decide each step's norm.
 
-    def __init__(self, model: nn.Module, trace: Trace, p: float) -> None:
+    Attributes:
+        uses: For each step that applies a layer's weight, how that layer's norm limits the step's.
+    """
+
+    def __init__(self, model: nn.Module, trace: Trace, p: float, limited: Sequence[Layer]) -> None:
         self._trace, self._p = trace, p
         self._steps, self._operations = translated(trace)
         self._network = Network(merge_rearrangements(self._steps[trace.output]))
@@ -115,10 +121,7 @@ class _Graph:
         self._names = {weight: name for name, weight in model.named_parameters()}
 
         state, modules = trace.state(), dict(named_modules(model))
-        layers: dict[Tensor | None, list[Layer]] = {}
-        for layer in all_layers(model):
-            if layer.parameter is not None and layer.third is None:
-                layers.setdefault(layer.parameter, []).append(layer)
+        layers = _by_weight(all_layers(model)) | _by_weight(limited)
         self.uses: dict[Step, _Use] = {}
         for op in self._operations:
             if op.applied:
@@ -134,14 +137,14 @@ class _Graph:
         self._sharing = {source: [w for w in self._names if _overlap(w, state[source])] for source in sources}
 
     def is_outdated(self, norms: Mapping[nn.Parameter, float]) -> bool:
-        """Whether a tensor has changed that the bound for these weights takes as given."""
+        """Whether a tensor that `norms` does not limit, and that a step's norm depends on, has changed its value."""
         others = (op for op in self._operations if not self._is_limited(op, norms))
         given = {source for op in others for source in op.sources(with_weight=True)}
         state = self._trace.state() if given else {}
         return not all(torch.equal(state[node], self._seen[node]) for node in given & self._seen.keys())
 
     def bound(self, norms: Mapping[nn.Parameter, float]) -> float:
-        """Carry a radius through the steps."""
+        """The bound of the graph, with each listed weight at its listed norm."""
         self._check(norms)
 
         def radius_after(step: Step, *radii: float) -> float:
@@ -157,6 +160,7 @@ class _Graph:
         return inf if isnan(radius) else radius * ROUNDING
 
     def _check(self, norms: Mapping[nn.Parameter, float]) -> None:
+        """Refuse a listed weight that also changes the slopes in a way that its norm does not limit."""
         if not norms.keys() <= self._names.keys():
             raise ValueError("Every key of `norms` must be a parameter of the model.")
         for op in self._operations:
@@ -173,8 +177,17 @@ class _Graph:
         return use is not None and use.weight in norms
 
 
+def _by_weight(layers: Iterable[Layer]) -> dict[Tensor | None, list[Layer]]:
+    """For each parameter, the layers that apply the whole of it."""
+    found: dict[Tensor | None, list[Layer]] = {}
+    for layer in layers:
+        if layer.parameter is not None and layer.third is None:
+            found.setdefault(layer.parameter, []).append(layer)
+    return found
+
+
 def _viewed(node: fx.Node) -> tuple[fx.Node, bool]:
-    """The node whose values `node` has, and whether it has them transposed."""
+    """The tensor of which `node` is a copy or a transpose, and whether it is a transpose."""
     flipped = False
     while (name := operation_name(node)) in _VIEWS and node.op == "call_function":
         source = node.all_input_nodes[0]
@@ -188,23 +201,18 @@ def _viewed(node: fx.Node) -> tuple[fx.Node, bool]:
 
 
 def _factor(step: Step, transposed: bool, module: nn.Module | None, layer: Layer, p: float) -> float:
-    """The most by which the step's norm can exceed that of the layer whose weight it applies."""
+    """The most by which the step's norm can exceed that of the layer whose weight it applies; infinite if unknown."""
     declared = layer.operator
-    if not isinstance(step, LinearMap):
-        return 1.0 if isinstance(declared, Gain) and module in layer.users else inf
-    if isinstance(step.operator, Dense):
-        if not isinstance(declared, Dense):
-            return inf
-        if p == 2 or transposed == bool(declared.output_axis % 2):
-            return 1.0
-        return step.weight.shape[0 if p == 1 else 1]  # the transpose sums that many entries, each at most the norm
-    if module not in layer.users:
+    if isinstance(step, LinearMap) and not step.operator.spatial_axes:
+        return declared.matrix_ratio(step.weight, transposed, p)
+    if module not in layer.users:  # elsewhere the weight may meet other statistics or input sizes than its layer's
         return inf
-    operator = replace(step.operator, size=None)
+    if not isinstance(step, LinearMap):  # the only other step that applies a weight is BatchNorm's
+        return 1.0 if declared.statistics() else inf
+    operator: Any = replace(step.operator, size=None)  # type: ignore[call-arg]
     if operator == declared:
         return 1.0
-    unpadded = replace(operator, padding=((0, 0),) * len(operator.padding), padding_mode="zeros")
-    return step.padding.norm(p) if step.padding and unpadded == declared else inf
+    return step.padding.norm(p) if step.padding and operator.unpadded() == declared else inf
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

@@ -9,8 +9,9 @@ class Circle(NamedTuple):
     """A circular convolution with a given kernel, along one axis.
 
     Attributes:
-        outputs: Their number; ``None`` if the size is not known.
-        copies: How often one of its rows or columns is repeated in the matrix that it contains.
+        outputs: The number of outputs around the circle; ``None`` if the input size is not known.
+        copies: The most times that the real convolution's matrix repeats one row or column of the circular one's.
+            The real norm is at most the square root of this times the circular norm.
     """
 
     stride: int
@@ -38,7 +39,7 @@ class Axis:
 
     @property
     def smallest_size(self) -> int:
-        """No smaller input has an output."""
+        """The smallest input size that torch accepts."""
         if self.transposed:
             return 1
         widest = max(self.before, self.after)
@@ -47,7 +48,10 @@ class Axis:
 
     @property
     def capped_size(self) -> int:
-        """The size, cut down to where the l2 norm is within 0.25% of its limit: the loss to a sine window that wide."""
+        """The size, or a smaller one at which the l2 norm is within 0.25% of its limit for large inputs.
+
+        A wave of the strongest frequency, tapered by a sine window 24 kernels wide, loses no more than that.
+        """
         cap = self.smallest_size + 24 * self.reach + self.before + self.after
         return cap if self.size is None else min(self.size, cap + (self.size - cap) % self.stride)
 
@@ -72,19 +76,23 @@ class Axis:
         if self.size is None:
             own = Circle(stride, None, self.copies(per_tap=True))
         else:
-            own = Circle(stride, self.size // stride, math.ceil(self._outputs(self.size) * stride / self.size))
+            own = Circle(stride, self.size // stride, math.ceil(self.outputs(self.size) * stride / self.size))
         return [own] if stride == self.stride else [own, self._around_padding()]
 
     def _around_padding(self) -> Circle:
-        """The embedding whose circle holds the padded input."""
+        """The circular convolution whose circle is long enough for the whole padded input."""
         copies = self.copies(per_tap=False)
         if self.size is None:
             return Circle(self.stride, None, copies)
         if self.transposed:
             return Circle(self.stride, self.size + self.reach // self.stride, copies)
+        # The two ends of the input meet on the circle, so one run of zeros pads both.
         shared_zeros = min(self.before, self.after) if self.padding_mode == "zeros" else 0
         period = self.size + self.before + self.after - shared_zeros
-        return Circle(self.stride, max(math.ceil(period / self.stride), self._outputs(self.size)), copies)
+        return Circle(self.stride, max(math.ceil(period / self.stride), self.outputs(self.size)), copies)
 
-    def _outputs(self, size: int) -> int:
+    def outputs(self, size: int) -> int:
+        """The output size for an input size, without a transposed convolution's output padding."""
+        if self.transposed:
+            return (size - 1) * self.stride + self.reach + 1 - self.before - self.after
         return (size + self.before + self.after - self.reach - 1) // self.stride + 1

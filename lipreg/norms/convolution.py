@@ -52,7 +52,8 @@ class Convolution(VectorOperator):
         """The operator of a torch layer."""
         kernel_size = per_axis(module.kernel_size, axes := len(explicit_padding(module)) // 2)
         dilation = per_axis(module.dilation, axes)
-        # Models are often edited by assigning to `padding`. torch heeds that for zeros, and only for those.
+        # Models are often edited by assigning to `padding`. torch reads that attribute for zero padding only. For the
+        # other modes it uses the amounts that it stored when the layer was built.
         padding = (
             zero_padding(module.padding, kernel_size, dilation)
             if module.padding_mode == "zeros"
@@ -90,13 +91,15 @@ class Convolution(VectorOperator):
 
     @override
     def capped(self) -> Self:
-        """The operator on an input no larger than it takes to come within 0.25% per axis of the l2 norm."""
+        """The operator on a smaller input, whose l2 norm is lower by at most 0.25% for each axis."""
         return self.at([axis.capped_size for axis in self.axes])
 
     @property
     def grows_with_size(self) -> bool:
-        """With zero padding, the matrix for a smaller input is part of that for a larger one. With other padding it is
-        not, and a smaller input can have the larger norm."""
+        """Whether a larger input never has a smaller l2 norm.
+
+        With zero padding, the matrix for a smaller input is part of that for a larger one. Other modes break that.
+        """
         return self.padding_mode == "zeros" or not any(map(any, self.padding))
 
     @override
@@ -134,6 +137,15 @@ class Convolution(VectorOperator):
         if inputs * self.output_dimension(weight) > _EXPLICIT_ELEMENTS:
             return None
         return self.apply(weight, torch.eye(inputs, dtype=weight.dtype, device=weight.device)).view(inputs, -1)
+
+    def unpadded(self) -> Self:
+        """The same convolution without any padding."""
+        return replace(self, padding=((0, 0),) * self.spatial_axes, padding_mode="zeros")
+
+    def with_scaled_outputs(self, weight: Tensor, gain: Tensor) -> Tensor:
+        """The weight that multiplies each output channel by its entry of ``gain``."""
+        channels = (1, -1) if self.transposed else (-1, 1)
+        return (self.blocks(weight) * gain.reshape(self.groups, *channels, *[1] * self.spatial_axes)).reshape_as(weight)
 
     @cached_property
     def axes(self) -> list[Axis]:
@@ -183,7 +195,7 @@ class Convolution(VectorOperator):
         padded = self._backward(u, image, weight, wrt=0)
         if not self._pads_first:
             return padded.flatten()
-        # Each padded position hands its value back to the pixel that it copies; zeros go to a spare slot.
+        # The adjoint of padding adds each position to the pixel that it copies. Slot 0 collects the zero padding.
         pixels = u.new_zeros(image.shape[1], math.prod(self._size) + 1)
         pixels.index_put_(self._source_index(pixels), padded.flatten(2)[0], accumulate=True)
         return pixels[:, 1:].flatten()
@@ -209,6 +221,7 @@ class Convolution(VectorOperator):
         return F.pad(image, amounts, "constant" if self.padding_mode == "zeros" else self.padding_mode)
 
     def _source_index(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """For each padded position, its channel and the number, from 1, of the pixel that it copies."""
         if pixels.device not in self._sources:
             numbers = torch.arange(1, pixels.shape[1], dtype=torch.float64, device="cpu").view(1, 1, *self._size)
             self._sources[pixels.device] = self._pad(numbers).flatten().long().to(pixels.device)
@@ -236,9 +249,5 @@ class Convolution(VectorOperator):
 
     @cached_property
     def _output_size(self) -> list[int]:
-        return [
-            (n - 1) * axis.stride + axis.reach + 1 - axis.before - axis.after + extra
-            if self.transposed
-            else (n + axis.before + axis.after - axis.reach - 1) // axis.stride + 1
-            for n, axis, extra in zip(self._size, self.axes, self._arguments[4], strict=True)
-        ]
+        extras = self._arguments[4] if self.transposed else [0] * self.spatial_axes
+        return [axis.outputs(n) + extra for n, axis, extra in zip(self._size, self.axes, extras, strict=True)]

@@ -14,7 +14,7 @@ from torch import Tensor
 from .axis import Axis, Circle
 from .spectrum import largest_eigenvalue
 
-_OVERSAMPLING = {1: 64, 2: 16, 3: 8}  # by number of axes; these cost at most 0.03%, 1% and 6% of tightness
+_OVERSAMPLING = {1: 64, 2: 16, 3: 8}  # grid points per tap, by number of axes: at most 0.03%, 1% and 6% too high
 _BATCH = 2**18  # matrix elements formed at a time
 
 
@@ -28,7 +28,8 @@ def fourier_bound(blocks: Tensor, axes: Sequence[Axis]) -> float:
 def _circular_bound(blocks: Tensor, axes: Sequence[Axis], circles: Sequence[Circle]) -> float:
     grid, factor = [], 1.0
     for index, (axis, (stride, points, copies)) in enumerate(zip(axes, circles, strict=True)):
-        # Taps that are all a multiple of `spacing` steps apart have the same response, repeated.
+        # After folding, the taps lie `spacing` outputs apart. Their response at frequency f is that of adjacent taps at
+        # `spacing * f`, so the dilation only changes which frequencies are sampled.
         common = math.gcd(axis.dilation, stride)
         spacing = axis.dilation // common
         blocks = _fold_stride(blocks, 3 + index, phases=min(axis.taps, stride // common))
@@ -52,9 +53,10 @@ def _fold_stride(blocks: Tensor, dim: int, phases: int) -> Tensor:
 
 
 def _gram_matrices(blocks: Tensor, frequencies: Tensor) -> Iterator[Tensor]:
-    """Yield ``K(f) K(f)^H`` for each frequency and group, in a scattered order.
+    """Yield ``K(f) K(f)^H`` for each frequency and group.
 
-    They are the Fourier transform of the kernel's autocorrelation, so no frequency needs a matrix product.
+    They are the Fourier transform of the kernel's autocorrelation, so no frequency needs a matrix product. The order
+    is scattered, because `largest_eigenvalue` is slowest on a rising sequence, which neighbouring frequencies form.
     """
     if blocks.shape[1] > blocks.shape[2]:
         blocks = blocks.transpose(1, 2)

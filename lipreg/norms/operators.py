@@ -33,7 +33,7 @@ class Operator(ABC):
 
     @property
     def spatial_axes(self) -> int:
-        """The number of axes that it slides along. With none, its norms are the same on inputs of any size."""
+        """The number of axes along which it convolves. With none, its norms are the same on inputs of any size."""
         return 0
 
     @property
@@ -46,11 +46,11 @@ class Operator(ABC):
         return self
 
     def deciding_sizes(self, sizes: Iterable[Size]) -> tuple[Size, ...]:
-        """A few input sizes, on one of which the l2 norm is as large as on any of these."""
+        """The few input sizes that must be measured to find the largest l2 norm over all of ``sizes``."""
         return ()
 
     def on_sizes(self, sizes: Iterable[Size]) -> Any:
-        """An operator whose norm is the largest that this one has on these input sizes. With none, this one."""
+        """An operator whose norm is this one's largest over ``sizes``. If ``sizes`` is empty, this operator."""
         return self
 
     def norm(self, weight: Tensor, p: Order) -> Tensor:
@@ -63,7 +63,7 @@ class Operator(ABC):
         return self.line_norms(weight, order).max()
 
     def blocks(self, weight: Tensor) -> Tensor:
-        """The view of the weight with which `line_norms` broadcasts."""
+        """A view of the weight whose shape broadcasts with the result of `line_norms`."""
         return weight
 
     def line_norms_of(self, operators: Sequence["Operator"], weights: Sequence[Tensor], p: float) -> Sequence[Tensor]:
@@ -71,8 +71,12 @@ class Operator(ABC):
         return [operator.line_norms(weight, p) for operator, weight in zip(operators, weights, strict=True)]
 
     def statistics(self) -> list[Tensor]:
-        """What the norm depends on beside the weight."""
+        """The running statistics on which the norm depends. Only BatchNorm's gain has any."""
         return []
+
+    def matrix_ratio(self, matrix: Tensor, transposed: bool, p: float) -> float:
+        """The most by which the norm of ``matrix``, which is the weight or its transpose, can exceed this norm."""
+        return math.inf
 
     @abstractmethod
     def line_norms(self, weight: Tensor, p: float) -> Tensor:
@@ -102,7 +106,7 @@ class VectorOperator(Operator):
         return self
 
     def explicit_matrix(self, weight: Tensor) -> Tensor | None:
-        """A matrix with the operator's l2 norm, if a small one is at hand."""
+        """The operator's matrix or its transpose, or None if that is too large to build."""
         return None
 
     @abstractmethod
@@ -145,7 +149,7 @@ class Dense(VectorOperator):
 
     @contextmanager
     def editing(self, weight: Tensor) -> Iterator[Tensor]:
-        """Yield `wide`, with autocast off. Changes to it reach the weight."""
+        """Yield `wide`, with autocast off. If it is a copy, it is written back to the weight afterwards."""
         with without_autocast(weight):
             yield (wide := self.wide(weight))
         if wide.data_ptr() != weight.data_ptr():
@@ -155,6 +159,17 @@ class Dense(VectorOperator):
     @override
     def as_dense(self) -> Self:
         return self
+
+    def with_scaled_outputs(self, weight: Tensor, gain: Tensor) -> Tensor:
+        """The weight that multiplies each output by its entry of ``gain``."""
+        return (weight.movedim(self.output_axis, -1) * gain).movedim(-1, self.output_axis)
+
+    @override
+    def matrix_ratio(self, matrix: Tensor, transposed: bool, p: float) -> float:
+        if p == 2 or transposed == bool(self.output_axis % 2):
+            return 1.0
+        # Rows and columns have swapped roles. No entry exceeds this norm, and a line sums this many entries.
+        return matrix.shape[0 if p == 1 else 1]
 
     @override
     def explicit_matrix(self, weight: Tensor) -> Tensor:

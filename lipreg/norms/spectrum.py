@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 _ROUNDING = 1e-13  # relative allowance for the error of a float64 eigenvalue
-_SCREENING = 1e-10  # relative slack that lets a matrix pass whose top eigenvalue ties with the largest so far
+_SCREENING = 1e-10  # relative slack, so that a matrix that ties with the largest so far needs no decomposition
 
 
 def spectral_norm(matrix: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def largest_eigenvalue(batches: Iterable[Tensor]) -> float:
     """An upper bound, tight to 1e-9, on the eigenvalues of many positive semi-definite matrices.
 
     ``t I - G`` has a Cholesky factor just when every eigenvalue of ``G`` is below ``t``. That test costs a fraction of
-    an eigenvalue, so only a matrix that beats the record is decomposed: about ``log(n)`` of ``n`` in random order.
+    an eigenvalue, so only one that exceeds all before it is decomposed: about ``log(n)`` of ``n`` in random order.
     """
     record = 0.0
     for grams in batches:

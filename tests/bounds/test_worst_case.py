@@ -11,7 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from lipreg.bounds import WorstCase
+from lipreg.bounds.layer_bounds import LayerBounds
 from lipreg.feeding import Call
+from lipreg.layers import Replicas, all_layers
 
 
 def common(model, x, p, norm):
@@ -143,3 +145,26 @@ def test_bad_models_and_norms_are_refused():
         worst.bound({copy.deepcopy(layer).weight: 1})
     with pytest.raises(ValueError, match="0 or more"):
         worst.bound({layer.weight: math.nan})
+
+
+def test_a_resumed_network_keeps_its_constant_on_every_shape():
+    """At a layer norm b, the constant is 8 + b for one position, and 4 + 2 b for four."""
+    model = Lambda(lambda x, dense: 8 * x.mean(1) + dense(x.sum(1)), nn.Linear(3, 3))
+    layers, replicas = all_layers(model), Replicas()
+    bounds = LayerBounds(model, layers, True, 20, 2)
+    bounds.load_state_dict({"Lambda": [[(1, 3)], [(4, 3)]]})
+    bounds.watch(lambda _: bounds.update(replicas), replicas)
+    model(torch.zeros(2, 1, 3))
+    assert list(bounds.bounds.values()) == pytest.approx([8])
+
+
+def test_a_tied_weight_is_limited_only_as_the_chosen_layer_applies_it():
+    head, embedding = nn.Linear(5, 3), nn.Embedding(3, 5)
+    embedding.weight = head.weight
+    model = Lambda(lambda x, head, embedding: x @ embedding.weight, head, embedding)
+    bounds = LayerBounds(model, [layer for layer in all_layers(model) if head in layer.users], True, 1, 1)
+    bounds.watch(lambda _: bounds.update(Replicas()), Replicas())
+    model(x := torch.zeros(2, 3))
+    (norm,) = bounds.bounds.values()
+    head.weight.data.zero_()[0] = norm
+    assert jacobian_norm(model, x, 1) == pytest.approx(1)

@@ -1,4 +1,4 @@
-"""One rule for each operation. A rule turns a `Operation` into a `Step`, or raises `NoBound`."""
+"""One rule for each operation. A rule turns an `Operation` into a `Step`, or raises `NoBound`."""
 
 from lipreg.bounds.rules import entrywise, layers, movement, pooling  # noqa: F401  (importing registers the rules)
 from lipreg.bounds.rules.formulas import Formulas

@@ -1,7 +1,5 @@
 """Activations, and arithmetic."""
 
-from collections.abc import Callable
-
 import torch
 
 from lipreg.bounds.rules.operation import NoBound, Operation, rule
@@ -36,12 +34,9 @@ SLOPES = {
 }
 
 
-def _with_slopes(*slopes: float) -> Callable[[Operation], Step]:
-    return lambda op: Activation(op.operand(), *slopes)
-
-
-for _name, _slopes in SLOPES.items():
-    rule(_name)(_with_slopes(*_slopes))
+@rule(*SLOPES)
+def fixed_slopes(op: Operation) -> Step:
+    return Activation(op.operand(), *SLOPES[op.name])
 
 
 @rule("leaky_relu")
@@ -77,14 +72,15 @@ def celu(op: Operation) -> Step:
 
 @rule("softplus")
 def softplus(op: Operation) -> Step:
-    if op["threshold"] < 20:  # torch jumps to the identity there; from the default on, by less than float32 resolves
+    # torch switches to the identity at the threshold. From the default of 20 on, that jump is below float32's rounding.
+    if op["threshold"] < 20:
         raise NoBound
     return Activation(op.step(), 0, 1)
 
 
 @rule("threshold")
 def threshold(op: Operation) -> Step:
-    if op["threshold"] != op["value"]:  # a jump
+    if op["threshold"] != op["value"]:  # the function jumps at the threshold
         raise NoBound
     return Activation(op.step(), 0, 1)
 
@@ -131,6 +127,7 @@ def subtract_from(op: Operation) -> Step:
 def _weighted_sum(op: Operation, **factors: float) -> Step:
     terms = [(op.operand(name), factor) for name, factor in factors.items() if op.varies(name)]
     if len(terms) == 1:
-        return Scale(*terms[0])  # a new step even for a factor of 1: a shifted tensor sorts in another order
+        # Even a factor of 1 needs a new step. Otherwise max(x) and min(x + c) would count as two ends of one sort.
+        return Scale(*terms[0])
     (x, a), (y, b) = terms
     return Mixture([x, y], x, lambda dx, dy: abs(a) * dx + abs(b) * dy)

@@ -24,7 +24,8 @@ _BINARY: dict[str, Callable[[Enclosure, Enclosure, float], Enclosure]] = {
 }
 _BINARY |= {"max": _BINARY["maximum"], "min": _BINARY["minimum"]}
 
-# On either side of 0, these functions and their slopes are monotonic. The first kind have no bound by themselves.
+# On either side of 0, these functions and their slopes are monotonic. The steep ones have no rule: their slopes are
+# unbounded, unless the rest of a formula tames them, as in exp(-x^2).
 _STEEP = {"pow", "square", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p"}
 _GENTLE = {"abs", "asinh", "atan", "elu", "erf", "leaky_relu", "log_sigmoid", "relu", "sigmoid", "softplus"}
 _GENTLE |= {"tanh", "neg"}
@@ -38,19 +39,22 @@ _CLAMPS: dict[str, Callable[[Operation], list[float]]] = {
     ),
 }
 _PERIODIC = {"sin", "cos"}
-_AFFINE = {"add", "sub", "rsub", "mul", "div", "neg", *IDENTITIES}  # wherever their own rules give a bound
+_AFFINE = {"add", "sub", "rsub", "mul", "div", "neg", *IDENTITIES}  # affine whenever their rules give a bound
 
 
 class Formulas:
-    """Sees the operations of a graph in order, and finds those that end a formula in a single tensor."""
+    """Finds the operations whose result is an entrywise function of one earlier tensor. Give it all, in graph order."""
 
     def __init__(self, steps: Mapping[fx.Node, Step]) -> None:
         self._steps = steps
         self._entrywise: dict[fx.Node, Operation] = {}
-        self._unbounded: set[fx.Node] = set()  # entrywise results that have no bound unless a later formula has one
+        self._unbounded: set[fx.Node] = set()  # entrywise results with no bound, which a longer formula may still have
 
     def activation(self, op: Operation, step: Step) -> Step | None:
-        """An activation to take the place of `step`, which the operation's own rule gave, if it is better."""
+        """One activation for the formula that ends in `op`, or None to keep `step`, which the operation's rule gave.
+
+        A formula is used where the rules give no bound, or where two branches of one tensor meet, as in max(x, 0.1 x).
+        """
         if not _is_entrywise(op, step):
             return None
         self._entrywise[op.node] = op
@@ -61,11 +65,13 @@ class Formulas:
                     return activation
             self._unbounded.add(op.node)
         elif len(op.varying) > 1 and (nearest := next(self._formulas(op), None)):
-            # The rules are exact for an affine formula, and keep a gain for each entry, where an activation has one.
+            # An activation has one range of slopes for all entries. The rules keep a gain for each entry, so they are
+            # kept for an affine formula, and for one whose constants differ between entries.
             return None if all(term.name in _AFFINE for term in nearest[1]) else self._joined(*nearest, max_variants=1)
         return None
 
     def _joined(self, variable: fx.Node, terms: list[Operation], max_variants: int) -> Step | None:
+        """The activation that stands for the terms, if their slopes are bounded."""
         if not (slopes := _slopes(variable, terms, max_variants)):
             return None
         terms[-1].depend_on(terms)
@@ -94,7 +100,7 @@ def _is_entrywise(op: Operation, step: Step) -> bool:
 
 
 def _slopes(variable: fx.Node, terms: list[Operation], max_variants: int) -> tuple[float, float] | None:
-    """The range of the formula's slopes, over all entries."""
+    """The range of the formula's slopes over all entries. A variant is one combination of its constants' values."""
     constants = {
         (op.node, name): torch.as_tensor(op[name], dtype=torch.float64, device="cpu")
         for op in terms

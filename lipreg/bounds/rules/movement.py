@@ -45,7 +45,7 @@ def pad(op: Operation) -> Step:
 
 
 class _Split(Step):
-    """A list of parts. Each is taken straight from the input, so this step is in no network."""
+    """A placeholder for a list of parts. `item` cuts each part from the split's input, so no network has this step."""
 
     def __init__(self, x: Step, function: Callable[[Tensor], Sequence[Tensor]]) -> None:
         super().__init__([x], x)

@@ -19,16 +19,17 @@ class NoBound(Exception):
 class Operation:
     """An operation and its arguments, by their names in its ATen schema.
 
-    A rule may return one of its arguments only if the result has the same values. It must take each argument that
-    depends on the network's input as a step. If it reads one as a constant, or leaves one out, the operation counts as
-    unsupported. So a rule need not check for such cases.
+    An argument *varies* if it depends on the network's input, and is a *constant* otherwise. A rule gets varying
+    arguments from `step`, `operand` or `steps`, and constants from `op[name]`. If it asks for the wrong kind, or
+    ignores a varying argument, the operation counts as unsupported, so a rule need not check for either. A rule may
+    return the step of an argument only if the result has the same values as that argument.
 
     Attributes:
-        is_builtin: Whether it is one of torch's own, and gives real numbers in a fixed shape.
+        is_builtin: Whether it is an ATen operation whose result is floating-point and has a fixed shape.
         result: A tensor with the shape and device of the (first) result.
         varying: The step behind each argument that depends on the input.
         untaken: The names of the varying arguments that the rule has not accounted for.
-        shared: Steps that the rules of several operations of one graph have in common.
+        shared: A cache for the whole graph, in which a maximum and a minimum of the same entries find one sort.
         applied: The argument that the rule has taken as a layer's `weight`.
         transposed: Whether that argument is a matrix with its outputs last.
     """
@@ -90,11 +91,15 @@ class Operation:
         return self._arguments[name]
 
     def depend_on(self, others: Iterable["Operation"]) -> None:
-        """Note that the step also rests on the constants that these operations have used."""
+        """Add the constants that these operations have read to this one's `sources`."""
         self._read = self._read.union(*(other._read for other in others))
 
     def sources(self, with_weight: bool) -> set[fx.Node]:
-        """The weights, buffers and further inputs whose values the rule has used. A bias is not among them."""
+        """The weights, buffers and further inputs on whose values the step's norm depends. A bias is not among them.
+
+        Args:
+            with_weight: Whether to count the argument that the rule has taken through `weight`.
+        """
         nodes = self._read | ({self.applied} if with_weight and self.applied else set())
         return {source for node in nodes for source in self.trace.sources[node]}
 
@@ -138,7 +143,7 @@ class Operation:
     def linear(self, kind: type[Mixture] = Mixture, constant: Callable[[fx.Node], Any] | None = None) -> Mixture:
         """The step for an operation that is affine in `steps()`, with coefficients of one sign.
 
-        By default a floating-point constant counts as an offset, and is left out.
+        `constant` gives the values of its other tensors. By default, floating-point ones count as offsets and are 0.
         """
 
         def without_offsets(node: fx.Node) -> Any:

@@ -47,9 +47,10 @@ def sort(op: Operation) -> Step:
 
 @rule("max", "min", "maximum", "minimum", "amax", "amin", "logsumexp")
 def extremum(op: Operation) -> Step:
-    """One end of the sorted group. Both ends share the sort, so that a hand-written MaxMin counts as a permutation.
+    """A maximum or minimum, as the last or first entry of the sorted group.
 
-    A log-sum-exp changes by no more than the group's largest change, as a maximum does.
+    The maximum and the minimum of the same entries share one sort. So a hand-written MaxMin, which concatenates the
+    two, gets the bound 1 of a permutation. A log-sum-exp obeys the same bounds as a maximum, but shares no sort.
     """
     x: Step
     if "other" in op:
@@ -71,6 +72,7 @@ def extremum(op: Operation) -> Step:
 
 def _entries(step: Step) -> Hashable:
     """A key that is equal for two steps that hold the same entries of one tensor, however they were cut out of it."""
+    # Number the entries of the original tensor from 1, and pass the numbers through the rearrangements.
     run = [step]
     while isinstance(run[0], Rearrangement) and len(run[0].inputs) == 1:
         run.insert(0, run[0].inputs[0])
