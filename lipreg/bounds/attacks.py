@@ -127,7 +127,7 @@ class _Classifier:
         return scores.clamp(min=torch.finfo(delta.dtype).tiny).log() if self._gives_probabilities else scores
 
     def _check_independence(self) -> None:
-        """A point must be wrong in any batch. So the first sample's logits must stay when the other samples shrink."""
+        """A point must be wrong in any batch, so halving the other samples must not change the first one's logits."""
         delta = -self.rows / 2
         delta[0] = 0
         logits = self.logits(torch.zeros_like(delta))
@@ -160,8 +160,9 @@ class _Search:
         norms = lengths(classifier.rows, p)
         self._scale = norms.where(norms > 0, 1)  # limits the first step, as a gradient near 0 asks for a huge one
         self._rounding = _ROUNDINGS * torch.finfo(logits.dtype).eps
-        # The lead by which a rival must win for a point to count as wrong.
-        self._slack = self._rounding * logits.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+        # The lead by which a rival must win for a point to count as wrong. Only the two highest logits set it, as a
+        # class may be masked with a huge negative number.
+        self._slack = self._rounding * logits.topk(2).values.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
 
     def nearest_rivals(self, among: int) -> Tensor:
         """Row k holds each sample's k-th nearest rival class, by the distance to its boundary in the linearized model.

@@ -13,7 +13,10 @@ from torch.nn.functional import pad
 from lipreg.bounds.inspection import prepared
 from lipreg.feeding import Call, read_batch
 
-LONE_PROBABILITY = "A model with one output is read as a logit. Pass it without its final sigmoid or softmax."
+LONE_PROBABILITY = (
+    "A single output is read as a logit, but this model's is a probability. "
+    "Pass it without its final sigmoid, or with all classes of its softmax."
+)
 
 _AGREEMENT = 1e-2  # relative to the largest score; wide enough for the rounding of TF32
 

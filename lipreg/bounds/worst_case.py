@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import exp, inf, isnan, log
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,7 +16,7 @@ from lipreg.bounds.trace import Trace, module_name, operation_name
 from lipreg.checks import number
 from lipreg.feeding import Call
 from lipreg.layers import Layer, all_layers, named_modules
-from lipreg.norms import Order, as_order
+from lipreg.norms import Convolution, Order, as_order
 
 _VIEWS = {"alias", "clone", "detach", "t", "transpose", "permute"}
 _LOG_RANGE = 60  # a common norm is sought from exp(-60) to exp(60)
@@ -209,7 +209,7 @@ def _factor(step: Step, transposed: bool, module: nn.Module | None, layer: Layer
         return inf
     if not isinstance(step, LinearMap):  # the only other step that applies a weight is BatchNorm's
         return 1.0 if declared.statistics() else inf
-    operator: Any = replace(step.operator, size=None)  # type: ignore[call-arg]
+    operator = replace(cast(Convolution, step.operator), size=None)
     if operator == declared:
         return 1.0
     return step.padding.norm(p) if step.padding and operator.unpadded() == declared else inf

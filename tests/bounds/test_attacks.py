@@ -72,6 +72,12 @@ def test_a_final_softmax_changes_no_radius(tail):
     assert_close(attack(nn.Sequential(layer, tail), [(x, y)], 2, steps=20).radii, distances(layer, x, y, 2))
 
 
+def test_a_class_masked_with_a_huge_number_changes_no_radius():
+    layer, x = nn.Linear(4, 2), torch.randn(9, 4)
+    model, y = nn.Sequential(layer, nn.ConstantPad1d((0, 1), -1e9)), layer(x).argmax(1)
+    assert_close(attack(model, [(x, y)], 2, steps=20).radii, distances(layer, x, y, 2))
+
+
 def test_a_single_logit_and_a_flat_start():
     model = Lambda(lambda x: 1 - (x.abs().sum(1) - 3).relu())
     assert attack(model, [(torch.zeros(1, 2), torch.ones(1))], 1).radii.item() == pytest.approx(4, rel=1e-3)
@@ -100,7 +106,7 @@ def test_a_model_with_no_bound_is_attacked_in_inference_mode_and_left_alone():
     [
         (Lambda(torch.detach), {}, "no gradient"),
         (nn.Sequential(nn.Linear(3, 1), nn.Sigmoid(), nn.Flatten(0)), {}, "without its final sigmoid"),
-        (Lambda(lambda x: x.softmax(1)[:, 1:2]), {}, "final sigmoid or softmax"),
+        (Lambda(lambda x: x.softmax(1)[:, 1:2]), {}, "all classes of its softmax"),
         (nn.BatchNorm1d(3, eps=1, track_running_stats=False), {}, "rest of its batch"),
         (Lambda(lambda x: x + torch.randn_like(x)), {}, "is random"),
         (nn.Identity(), {"features": torch.ones(3)}, "boolean mask"),

@@ -187,7 +187,7 @@ def test_ties_are_not_certified():
         (Lambda(lambda x: x + x.sum(0)), [0, 1], "rest of its batch"),
         (Lambda(lambda x: torch.stack([x, x], 1)), [0, 1], r"one \(batch, classes\) tensor"),
         (nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()), [0, 1], "without its final sigmoid"),
-        (Lambda(lambda x: x.softmax(1)[:, 1]), [0, 1], "final sigmoid or softmax"),
+        (Lambda(lambda x: x.softmax(1)[:, 1]), [0, 1], "all classes of its softmax"),
         (Lambda(lambda x: x.repeat(1, 3000)), [0, 1], "must end in a dense layer"),
         (nn.Linear(3, 3).bfloat16(), [0, 1], r"model.float\(\)"),
         (Lambda(lambda x: x.half().float()), [0, 1], "Half precision"),
