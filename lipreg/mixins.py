@@ -35,9 +35,9 @@ class _PenaltyMixin:
     _penalty_terms: Terms | None = None  # made by the first call of `penalized_forward`
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Check after each batch that the penalties are in use.
+        """Make each subclass check, after every batch, that its penalty weights are in use.
 
-        A plain override of the hook would be hidden by the user's own, or by the order of bases.
+        A plain `on_train_batch_end` on the mixin would be hidden by the subclass's own, or by an earlier base's.
         """
         super().__init_subclass__(**kwargs)
         if not hasattr(cls, "on_train_batch_end"):
@@ -45,12 +45,7 @@ class _PenaltyMixin:
         own_hook = vars(cls).get("on_train_batch_end")
 
         def on_train_batch_end(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._penalty_terms is None and (weights := _weights(self)):
-                rank_zero_warn(
-                    f"{type(self).__name__} sets {', '.join(f'{name}_weight' for name in weights)} "
-                    "but trains without a penalty. In `training_step`, call "
-                    "`outputs, penalty = self.penalized_forward(x)` and add `penalty` to the loss."
-                )
+            _warn_of_unused_weights(self)
             if own_hook:
                 return own_hook(self, *args, **kwargs)
             return super(cls, self).on_train_batch_end(*args, **kwargs)  # type: ignore[misc]
@@ -75,7 +70,7 @@ class _PenaltyMixin:
         if self._penalty_terms is None:
             self.__dict__["_penalty_terms"] = Terms()
         terms, weights = self._penalty_terms, _weights(self)
-        if weights or terms.factors:  # otherwise `torch.compile` can make one graph of the step
+        if weights or terms.factors:  # skipped with no weights, as `start` breaks a `torch.compile` graph
             terms.start(self, self, weights)
         result = terms.forward(self, self, self, _call(self, x, args, kwargs, input_name))
         penalty = terms.total(self, self) if weights else None
@@ -133,6 +128,22 @@ def _weights(module: _PenaltyMixin) -> dict[str, float]:
                 f"{type(module).__name__} sets {name}_weight, but {mixin.__name__} is not among its bases. Add it."
             )
     return weights
+
+
+def _warn_of_unused_weights(module: Any) -> None:
+    if module._penalty_terms is None and (weights := _weights(module)):
+        rank_zero_warn(
+            f"{type(module).__name__} sets {', '.join(f'{name}_weight' for name in weights)} "
+            "but trains without a penalty. In `training_step`, call "
+            "`outputs, penalty = self.penalized_forward(x)` and add `penalty` to the loss."
+        )
+    for name in (f"{term}_weight" for term in _MIXINS):
+        is_default = name not in vars(module) and getattr(type(module), name, None) == 0
+        if is_default and getattr(module, "hparams", {}).get(name):
+            rank_zero_warn(
+                f"{type(module).__name__} has {name} among its hyperparameters, but the mixin reads the attribute, "
+                f"which is 0. Set `self.{name}` in `__init__`."
+            )
 
 
 def _call(module: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], input_name: str | None) -> Call:

@@ -34,7 +34,7 @@ class Terms:
         self.factors: dict[str, float] = {}
         self._projections = 1
         self._passes: dict[str, list[Tensor]] = {}
-        self._latest: dict[str, Tensor] = {}  # to log: the Jacobian term may be from an earlier step
+        self._latest: dict[str, Tensor] = {}  # each term's last value, for logging steps that skip the Jacobian
         self._steps_without_trainer = 0
 
     @torch.compiler.disable
@@ -44,7 +44,7 @@ class Terms:
         Args:
             owner: The module that is being trained. The network is the owner itself, or a part of it.
             settings: Has `jacobian_projections` and `jacobian_every_n_steps`, if the Jacobian has a weight.
-            weights: Those that are not zero, by name.
+            weights: The penalty weights that are not zero, by name.
         """
         self.factors, self._passes = dict(weights), {}
         self._latest = {name: value for name, value in self._latest.items() if name in weights}
@@ -57,7 +57,7 @@ class Terms:
                     del self.factors["jacobian"]
 
     def call(self, network: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], input_name: str | None) -> Call:
-        """The call with these arguments. Which of them is the input is worked out only if a term asks."""
+        """The call with these arguments. The input among them is looked for only if the Jacobian term needs it."""
         return Call.of(network, args, kwargs, input_name) if "jacobian" in self.factors else Call(args, kwargs)
 
     def forward(self, owner: nn.Module, network: nn.Module, run: Model, call: Call) -> Any:
@@ -79,7 +79,7 @@ class Terms:
         return sum(weighted[1:], weighted[0]) if weighted else None
 
     def discard(self) -> None:
-        """Free the graphs of the passes that never came to a `total`, as after an exception."""
+        """Free the graphs of forward passes for which `total` was never called, as after an exception."""
         self._passes = {}
 
     def _next_update(self, owner: nn.Module) -> int | None:
@@ -113,7 +113,7 @@ class Terms:
                 self._passes.setdefault(name, []).append(term(output_of(result)))
 
     def _log(self, owner: Any, terms: dict[str, Tensor]) -> None:
-        """Log only where a value is likely to be read: `log` costs more than most penalties do."""
+        """Log on logging steps and an epoch's first and last batch only: `log` costs more than most penalties do."""
         trainer = _running_trainer(owner)
         if trainer is None or running_hook(owner) not in ("training_step", "on_before_backward"):
             return
@@ -124,6 +124,6 @@ class Terms:
 
 
 def _running_trainer(module: nn.Module) -> Trainer | None:
-    """None in a plain loop, also after a `fit`, and under Fabric, whose stand-in for a Trainer has no state."""
+    """The Trainer that is running the module now, if any. Fabric sets a stand-in, which has no `state`."""
     trainer = trainer_of(module) if hasattr(type(module), "trainer") else None
     return trainer if hasattr(trainer, "state") and trainer.state.status == "running" else None  # type: ignore[union-attr]

@@ -374,6 +374,13 @@ def test_an_unused_weight_is_reported_and_own_hooks_still_run(bases):
     assert model.batches == 8
 
 
+@pytest.mark.parametrize("attributes", [{}, {"l2_weight": 0.0}], ids=["forgotten", "start of a schedule"])
+def test_a_weight_that_is_only_a_hyperparameter_is_reported(attributes, recwarn):
+    (model := Model(**attributes)).hparams.update(l2_weight=0.1)
+    fit(model, max_steps=1)
+    assert any("Set `self.l2_weight`" in str(warning.message) for warning in recwarn) == (not attributes)
+
+
 def test_a_used_weight_is_not_reported():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*without a penalty")
