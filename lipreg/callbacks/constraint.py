@@ -1,4 +1,4 @@
-"""What both constraint callbacks share: when, in a Trainer's life, to attach, settle and let go."""
+"""What both constraint callbacks share: at which of a Trainer's hooks to attach, settle and detach."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,24 +27,25 @@ _REFUSED_STRATEGIES = {
 class ConstraintCallback(Callback):
     """Keeps a `Constraint` attached during ``fit``. ``validate``, ``test`` and ``predict`` leave the weights alone.
 
-    The weights are settled for good at the end of each epoch. A checkpoint or a validation at any other time sees them
-    settled only until training goes on, so that how often one looks does not change the training.
+    The weights are settled, which means made to meet their bounds accurately, at the end of each epoch. For a
+    checkpoint or a validation at any other time they are settled and then put back, so that the number of those does
+    not change the training.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.p = settings, settings.p
         self._constraint: Constraint | None = None
-        self._state: dict[str, Any] = {}  # to resume from
-        self._settled_state: dict[str, Any] | None = None  # that of the weights in the checkpoint being written
-        self._state_owners: Mapping[str, nn.Module] | None = None  # by layer name, if the state is from the last fit
-        self._bounds: dict[str, float] = {}
+        self._state: dict[str, Any] = {}  # from a checkpoint or from the last fit, for the next `attach`
+        self._settled_state: dict[str, Any] | None = None  # matches the weights in the checkpoint being written
+        self._last_modules: Mapping[str, nn.Module] | None = None  # by layer name, if `_state` is from the last fit
+        self._last_bounds: dict[str, float] = {}  # keeping the detached constraint would keep its model alive
         self._averages: list[nn.Module] = []
         self._saving_hooks, self._validation = ExitStack(), ExitStack()
 
     @property
     def bounds(self) -> dict[str, float]:
         """The bound on each constrained layer, by name, once training has started."""
-        return self._constraint.bounds if self._constraint else self._bounds
+        return self._constraint.bounds if self._constraint else self._last_bounds
 
     def attach(self, model: nn.Module, optimizers: Iterable[Optimizer], example_input: Any = None) -> Constraint:
         """Start the constraint, from the state that was loaded or that the last training left."""
@@ -53,13 +54,13 @@ class ConstraintCallback(Callback):
         rank_zero_info(constraint.summary())
         return constraint
 
-    def let_go(self, model: nn.Module) -> None:
+    def detach(self, model: nn.Module) -> None:
         """Detach the constraint, and keep its bounds and state for the next training."""
         if self._constraint:
-            self._bounds = self._constraint.bounds or self._bounds
+            self._last_bounds = self._constraint.bounds
             self._constraint.detach()
             self._state = self._constraint.state_dict()
-            self._state_owners = weakref.WeakValueDictionary({layer.name: layer.module for layer in all_layers(model)})
+            self._last_modules = weakref.WeakValueDictionary({layer.name: layer.module for layer in all_layers(model)})
             self._constraint, self._averages = None, []
             self._saving_hooks.close()
 
@@ -104,28 +105,28 @@ class ConstraintCallback(Callback):
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._settle(trainer)  # whether or not anyone looks, so that a run which stops here resumes as if it had not
+        # Also with no validation or checkpoint, so that a run resumed from this point equals an uninterrupted one.
+        self._settle(trainer)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         constraint = self._settle(trainer)
         for average in _averages(trainer, "StochasticWeightAveraging"):
             constraint.settle_copy(average)
-        self.let_go(pl_module)
+        self.detach(pl_module)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._constraint:
-            self._bounds = self._constraint.bounds
             try:
                 self._validation.close()
                 self._constraint.abort()
             finally:
-                self.let_go(pl_module)
+                self.detach(pl_module)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.let_go(pl_module)
+        self.detach(pl_module)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -136,14 +137,14 @@ class ConstraintCallback(Callback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state, self._state_owners = state_dict, None
+        self._state, self._last_modules = state_dict, None
         if self._constraint:
             self._constraint.load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is attached to nothing."""
         fresh = vars(ConstraintCallback(self.settings))
-        return {**vars(self), **fresh, "_bounds": self.bounds}
+        return {**vars(self), **fresh, "_last_bounds": self.bounds}
 
     def _settle(self, trainer: Trainer) -> Constraint:
         self._validation.close()
@@ -153,7 +154,7 @@ class ConstraintCallback(Callback):
             model = trainer.lightning_module
             self._constraint = self.attach(model, trainer.optimizers, _example_input(trainer))
             self._averages = list(_averages(trainer, "WeightAveraging"))
-            is_stock = type(model).state_dict is nn.Module.state_dict  # another may read only the model's parts
+            is_stock = type(model).state_dict is nn.Module.state_dict  # an override may call only the children's
             for module in (model, *self._averages, *(() if is_stock else model.children())):
                 self._saving_hooks.enter_context(module.register_state_dict_post_hook(LocalHook(self._save_settled)))
         for average in self._averages:
@@ -161,8 +162,10 @@ class ConstraintCallback(Callback):
         return self._constraint
 
     def _save_settled(self, module: nn.Module, entries: dict[str, Any], prefix: str, metadata: object) -> None:
-        """Put settled copies in a checkpoint. Other readers of ``state_dict`` are passed over, as they may come at
-        every step, or on one rank alone."""
+        """A ``state_dict`` hook that puts settled copies of the weights in a checkpoint.
+
+        It ignores other calls of ``state_dict``: they may come at every step, or on one rank while settling needs all.
+        """
         if self._constraint and is_saving_checkpoint():
             with self._constraint.settled(module if module in self._averages else None) as changed:
                 blocks = set(map(storage_of, changed))
@@ -173,10 +176,10 @@ class ConstraintCallback(Callback):
                     self._settled_state = self._constraint.state_dict()
 
     def _state_for(self, model: nn.Module) -> dict[str, Any]:
-        """What the last fit left holds for the layers that are still there, and not for a new head or a new model."""
-        if self._state_owners is None:
+        """The state to start from. That of the last fit is kept only for modules which have not been replaced since."""
+        if self._last_modules is None:
             return self._state
-        same = {layer.name for layer in all_layers(model) if self._state_owners.get(layer.name) is layer.module}
+        same = {layer.name for layer in all_layers(model) if self._last_modules.get(layer.name) is layer.module}
         layers = {name: state for name, state in self._state["layers"].items() if name in same}
         return self._state | {"layers": layers} if layers else {}
 

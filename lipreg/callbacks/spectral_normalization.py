@@ -47,7 +47,7 @@ class SpectralNormalization(ConstraintCallback):
     @cached_property  # Lightning reads it for every hook
     def state_key(self) -> str:  # type: ignore[override]
         settings, key = self.settings, {}
-        if isinstance(settings.bound, dict) or settings.relative:  # other keys stay as they are in stored checkpoints
+        if isinstance(settings.bound, dict) or settings.relative:  # otherwise the key must match older checkpoints'
             key = {
                 "scale": list(settings.bound) if isinstance(settings.bound, dict) else None,
                 "relative": settings.relative,

@@ -15,7 +15,7 @@ def adapt(callback: "ConstraintCallback | ComplexityMonitor") -> "TrainerCallbac
     """Turn a constraint or the monitor into a callback for ``transformers.Trainer``.
 
     Evaluations, checkpoints and the final model meet a constraint's bounds, in any order of the callbacks. Each
-    checkpoint folder gets a file ``lipreg.pt``, from which a resumed run takes its relative bounds and its sigmas.
+    checkpoint folder gets a file ``lipreg.pt``, from which a resumed run takes the constraint's state.
 
     Args:
         callback: A `LipschitzProjection`, a `SpectralNormalization` or a `ComplexityMonitor`.

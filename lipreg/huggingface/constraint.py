@@ -1,4 +1,4 @@
-"""A constraint in Hugging Face's Trainer: when to attach, settle and let go, and the file in each checkpoint."""
+"""A constraint in Hugging Face's Trainer: when to attach, settle and detach, and the file in each checkpoint."""
 
 import io
 import threading
@@ -17,19 +17,20 @@ from lipreg.files import write_whole
 from lipreg.internals.transformers import TRAINING_LOOP, checkpoint_folder, resumed_checkpoint, running_methods
 from lipreg.layers import LocalHook
 
-from .monitor import running_trainer
+from .monitor import constraints_of, running_trainer
 
 STATE_FILE = "lipreg.pt"
 VERSION = 1
 
-_runs: "WeakSet[_Run]" = WeakSet()  # one that an exception ended may still hold the model that a new Trainer is given
+# No callback is told of an exception, so a run that one ended may still be attached to the model of a new Trainer.
+_runs: "WeakSet[_Run]" = WeakSet()
 
 
 class AdaptedConstraint(TrainerCallback):
     """Keeps a `Constraint` attached during ``train``.
 
-    The weights are settled for good at the end of each epoch. An evaluation or a checkpoint at any other time sees them
-    settled only until the next step begins, so that how often one looks does not change the training.
+    The weights are settled at the end of each epoch. For an evaluation or a checkpoint at any other time they are
+    settled and then put back when the next step begins, so that the number of those does not change the training.
     """
 
     def __init__(self, callback: ConstraintCallback) -> None:
@@ -57,21 +58,15 @@ class AdaptedConstraint(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._running.begin_step()
-        self._precede_jit_checkpoint()
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._precede_jit_checkpoint()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._running.end_step()
-        self._precede_jit_checkpoint()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._running.settle()
-        self._precede_jit_checkpoint()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._save()
+        _save(self._running.trainer)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint:
@@ -85,22 +80,6 @@ class AdaptedConstraint(TrainerCallback):
             raise RuntimeError("A constraint must be among the Trainer's callbacks before `train` is called.")
         return self._run
 
-    def _precede_jit_checkpoint(self) -> None:
-        """With ``enable_jit_checkpoint``, a SIGTERM makes the Trainer save and stop, and it tells no callback."""
-        managers = (getattr(each, "jit_manager", None) for each in self._running.trainer.callback_handler.callbacks)
-        if any(manager and manager.is_checkpoint_requested for manager in managers):
-            self._running.settle()
-            self._save()
-
-    def _save(self) -> None:
-        """One file holds the states of all the Trainer's constraints."""
-        trainer = self._running.trainer
-        if trainer.args.should_save:
-            adapted = [each for each in trainer.callback_handler.callbacks if isinstance(each, AdaptedConstraint)]
-            states = {each.callback.state_key: each.callback.state_dict() for each in adapted}
-            torch.save({"version": VERSION, "constraints": states}, content := io.BytesIO())
-            write_whole(checkpoint_folder(trainer) / STATE_FILE, content.getvalue())
-
     def _load(self, folder: str) -> None:
         path, key = Path(folder, STATE_FILE), self.callback.state_key
         stored = torch.load(path, "cpu", weights_only=True) if path.exists() else {}
@@ -110,7 +89,8 @@ class AdaptedConstraint(TrainerCallback):
             self.callback.load_state_dict(stored["constraints"][key])
         else:
             warnings.warn(
-                f"The checkpoint {folder} has no state for {key}, so its relative bounds and sigmas are not restored.",
+                f"The checkpoint {folder} has no state for {key}, so relative bounds and spectral normalization "
+                "start afresh from its weights.",
                 stacklevel=2,
             )
 
@@ -123,13 +103,14 @@ class _Run(TrainerCallback):
         self._constraint: Constraint = callback.attach(self._model, [trainer.optimizer])
         self._thread, self._trainer_state = threading.get_ident(), trainer.state  # each `train` makes a new state
         self._is_attached, self._needs_settling = True, False
-        self._look = ExitStack()
+        self._temporary_settling = ExitStack()  # closing it puts the unsettled weights back
         self._hooks = [
             self._model.register_forward_pre_hook(LocalHook(self._before_call)),
             self._model.register_state_dict_pre_hook(LocalHook(self._before_use)),
             self._model.register_load_state_dict_pre_hook(LocalHook(self._before_use)),
         ]
-        trainer.callback_handler.callbacks = [*trainer.callback_handler.callbacks, self]
+        self._jit_checkpoint = _BeforeJitCheckpoint(self)
+        trainer.callback_handler.callbacks = [self._jit_checkpoint, *trainer.callback_handler.callbacks, self]
         _runs.add(self)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -139,14 +120,14 @@ class _Run(TrainerCallback):
     on_log = on_step_end
 
     def begin_step(self) -> None:
-        self._look.close()
+        self._temporary_settling.close()
         self._needs_settling = False  # a weight must not change between the forward pass and its update
 
     def end_step(self) -> None:
         self._needs_settling = True
 
     def settle(self) -> None:
-        self._look.close()
+        self._temporary_settling.close()
         self._constraint.settle()
         self._needs_settling = False
 
@@ -154,11 +135,11 @@ class _Run(TrainerCallback):
         try:
             self.settle()
         finally:
-            self._let_go()
+            self._detach()
             self.clear_if_over()
 
     def clear_if_over(self) -> None:
-        """Take the hooks off the model too, which must not happen while ``state_dict`` walks through them."""
+        """If training has ended, remove the hooks. A ``state_dict`` hook cannot, as torch is iterating over them."""
         self._before_use()
         if not self._is_attached:
             for hook in self._hooks:
@@ -166,17 +147,17 @@ class _Run(TrainerCallback):
             _runs.discard(self)
 
     def abort(self) -> None:
-        """Settle and let go after an exception."""
+        """Settle and detach after an exception."""
         if self._is_attached:
             try:
-                self._look.close()
+                self._temporary_settling.close()
                 self._constraint.abort()
             finally:
-                self._let_go()
+                self._detach()
 
     def _settle_until_next_step(self) -> None:
         if self._needs_settling:
-            self._look.enter_context(self._constraint.settled())
+            self._temporary_settling.enter_context(self._constraint.settled())
             self._needs_settling = False
 
     def _before_call(self, *_: object) -> None:
@@ -184,24 +165,53 @@ class _Run(TrainerCallback):
             self.clear_if_over()
 
     def _before_use(self, *_: object) -> None:
-        """Notice what the Trainer tells no callback: an exception, and a callback's own evaluation or saving."""
+        """Find out from the call stack what no callback is told: that an exception has ended the training, or that
+        some callback is evaluating or saving the model itself.
+        """
         if not self._is_attached or threading.get_ident() != self._thread:
             return
         methods = running_methods(self.trainer)
         if TRAINING_LOOP not in methods or self.trainer.state is not self._trainer_state:
             self.abort()
         elif "evaluation_loop" in methods or ("save_model" in methods and self.trainer.args.world_size == 1):
-            self._settle_until_next_step()  # it takes every rank, and `save_model` reads the weights on the first alone
+            # Settling needs every rank, and `save_model` reads the weights on the first one alone.
+            self._settle_until_next_step()
 
-    def _let_go(self) -> None:
+    def _detach(self) -> None:
         self._is_attached = False
-        self._callback.let_go(self._model)
+        self._callback.detach(self._model)
         handler = self.trainer.callback_handler
-        handler.callbacks = [each for each in handler.callbacks if each is not self]
+        handler.callbacks = [each for each in handler.callbacks if each not in (self, self._jit_checkpoint)]
+
+
+class _BeforeJitCheckpoint(TrainerCallback):
+    """Settles and saves the state ahead of the checkpoint that ``enable_jit_checkpoint`` writes after a SIGTERM.
+
+    That checkpoint calls no ``on_save``, and may come in any of these four hooks.
+    """
+
+    def __init__(self, run: _Run) -> None:
+        self._run = run
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        managers = (getattr(each, "jit_manager", None) for each in self._run.trainer.callback_handler.callbacks)
+        if any(manager and manager.is_checkpoint_requested for manager in managers):
+            self._run.settle()
+            _save(self._run.trainer)
+
+    on_pre_optimizer_step = on_step_end = on_epoch_end = on_step_begin
+
+
+def _save(trainer: Any) -> None:
+    """Write the states of all the Trainer's constraints to one file in the present checkpoint's folder."""
+    if trainer.args.should_save:
+        states = {each.state_key: each.state_dict() for each in constraints_of(trainer)}
+        torch.save({"version": VERSION, "constraints": states}, content := io.BytesIO())
+        write_whole(checkpoint_folder(trainer) / STATE_FILE, content.getvalue())
 
 
 def _go_first(trainer: Any) -> None:
-    """Let every other callback see constrained weights. The list is replaced, as the Trainer is walking through it."""
+    """Let every other callback see constrained weights. A new list is made, as the Trainer iterates over the old."""
     handler = trainer.callback_handler
     handler.callbacks = sorted(handler.callbacks, key=lambda each: not isinstance(each, AdaptedConstraint))
 

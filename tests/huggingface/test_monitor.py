@@ -153,6 +153,10 @@ def test_it_measures_at_evaluations_and_at_the_end():
 def test_evaluate_returns_the_totals_of_its_own_data():
     runner = trainer(MonitorCallback(ComplexityMonitor()))
     assert terms(runner.evaluate(), "eval_complexity/") == by_hand(runner.model, IDS[:4], MASK[:4])
+    runner.training_step = lambda *args: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        runner.train()
+    assert terms(runner.evaluate(), "eval_complexity/") == by_hand(runner.model, IDS[:4], MASK[:4])
 
 
 def test_a_stream_is_measured_on_its_first_batch():
