@@ -1,6 +1,6 @@
 """How a batch becomes a call of a model, which of the call's arguments is the input, and which tensor is the output.
 
-Whatever could be read in two ways raises `TypeError`: a guess would give a wrong number.
+A batch or a result that could be read in two ways raises `TypeError`, since a guess could give a wrong number.
 """
 
 import copy
@@ -16,7 +16,7 @@ from lipreg.checks import abridged, one_of
 from lipreg.internals.torch import tree_map_only
 
 Model = Callable[..., Any]
-Path = tuple[int | str, ...]
+KeyPath = tuple[int | str, ...]
 
 _INPUTS = ("x", "input", "inputs", "input_ids", "inputs_embeds", "input_values", "input_features", "pixel_values")
 _TIMES = ("t", "time", "times", "timestep", "timesteps", "sigma")
@@ -35,7 +35,7 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    path: Path = (0,)
+    path: KeyPath = (0,)
 
     @classmethod
     def around(cls, model: Model, x: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Self:
@@ -68,7 +68,7 @@ class Call:
         arguments = [(index, names[index] if index < len(names) else str(index), v) for index, v in enumerate(args)]
         order = {name: index for index, name in enumerate(names)}
         arguments += [(name, name, kwargs[name]) for name in sorted(kwargs, key=lambda key: order.get(key, len(order)))]
-        tensors: dict[str, tuple[Path, Tensor]] = {}
+        tensors: dict[str, tuple[KeyPath, Tensor]] = {}
         for key, name, value in arguments:
             if isinstance(value, Tensor):
                 tensors[name] = (key,), value
@@ -177,7 +177,7 @@ def output_of(result: Any) -> Tensor:
 
 
 class NoJacobianError(TypeError):
-    """The input is not real-valued, and no embedding turns it into vectors."""
+    """The outputs have no derivative for the input: it holds integers that reach no embedding, or is detached."""
 
 
 @contextmanager
@@ -198,6 +198,7 @@ def differentiable(model: Model, call: Call) -> Iterator[tuple[Call, list[Tensor
 
     def on_embedding(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor | None:
         indices = args[0] if args else next(iter(kwargs.values()))
+        # The input's embedding gets a view of `x`, or a copy of it, as after `x.long()`.
         is_view = indices.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
         is_copy = not points and indices.shape == x.shape and module is _token_embedding(model, embeddings)
         return watch(output) if is_view or is_copy else None
@@ -247,7 +248,7 @@ class _Signature:
         )
 
     def targets_in(self, batch: Mapping[str, Any]) -> Tensor | None:
-        """What the model cannot do without is a condition, whatever its name."""
+        """The entry with a target's name, unless the model requires it: then it is an input, such as a condition."""
         return _targets([batch[key] for key in _TARGETS if key in batch and key not in self.required])
 
     def bind(self, batch: Mapping[str, Any], fixed: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -261,7 +262,7 @@ class _Signature:
         if not missing and not (others and set(self.optional) - {*kwargs, *_TARGETS}):
             return (), kwargs
         if len(missing) == 1 and missing == self.positional[:1]:
-            # The model takes the batch's one tensor or the whole mapping. Given the wrong one, it raises.
+            # No key names the model's one input. It gets the batch's only other tensor, or else the whole mapping.
             return (given[others[0]] if len(others) == 1 and missing != ["batch"] else batch,), kwargs
         raise TypeError(f"The batch has {abridged(map(str, batch))}, but the model takes {abridged(self.names)}.")
 
@@ -303,7 +304,7 @@ def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return tree_map_only((Tensor, Mapping), convert, value)  # type: ignore[arg-type]
 
 
-def _replaced(container: Any, path: Path, value: Tensor) -> Any:
+def _replaced(container: Any, path: KeyPath, value: Tensor) -> Any:
     key: Any = path[0]
     item = _replaced(container[key], path[1:], value) if path[1:] else value
     if isinstance(container, Mapping):

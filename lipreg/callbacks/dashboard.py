@@ -12,10 +12,11 @@ if TYPE_CHECKING:
 
 Layout = dict[str, dict[str, list[Any]]]
 
-# One of the user's own series in training, and no copy, result or layer whose name happens to hold the same word.
+# Matches the start of a user's training or validation tag. It rules out test results and lipreg's own tags, in which
+# a layer's name may contain "loss" or "acc".
 _USERS = "(?!by_epoch/|test|result/|(val/)?(complexity/|operator_norm_)|bound_)"
 SCORES = {"Loss": f"{_USERS}.*[Ll]oss", "Accuracy": f"{_USERS}(.*[^A-Za-z])?[Aa]cc(uracy)?(?![a-z])"}
-"""The patterns, for `re.match`, of the tags under which users log these."""
+"""The patterns, for `re.match`, of the tags under which users log their loss and accuracy."""
 
 _CHARTS = {
     "Training": SCORES,
@@ -48,7 +49,7 @@ def layout(tags: Iterable[str], by: str, prefix: str = "") -> Layout:
         {'Training, by epoch': ['Loss']}
     """
     tags = list(tags)
-    # TensorBoard puts last a group that the first run lacks, so the bounds have none of their own.
+    # The bounds' charts join this group: TensorBoard would put a group of their own last if the first run lacked it.
     groups = _CHARTS | {"Training": SCORES | _bound_charts(tags)}
     result: Layout = {}
     for group, charts in groups.items():

@@ -12,10 +12,10 @@ from lipreg.callbacks.measuring import Measurer
 from lipreg.callbacks.penalty import Penalty
 from lipreg.internals.lightning import logs_hyperparameters, steps_logged, writes_hp_metric
 from lipreg.norms import order_name
+from lipreg.terms import NAMES
 
 _COPIES = "by_epoch/"
 _HEADLINES = ("l2", "darc1", "lcnn", "jacobian", "margin", "stable_rank", "log10_product_l2")
-_PENALTIES = ("l2", "darc1", "lcnn", "jacobian")
 
 
 class EventFiles:
@@ -26,15 +26,15 @@ class EventFiles:
     """
 
     def __init__(self) -> None:
-        self._prefixes: list[str] = []  # of the monitors' totals
-        self._measured: dict[str, float] = {}  # by the monitors, in this epoch
-        self._logged: dict[str, Any] = {}  # by the user, up to the last epoch
+        self._prefixes: list[str] = []  # what each monitor's tags begin with
+        self._measured: dict[str, float] = {}  # what the monitors logged in this epoch
+        self._logged: dict[str, Any] = {}  # `trainer.logged_metrics` as it was when the last epoch closed
         self._tags: dict[str, None] = {}  # the series that have a copy, in order
         self._layout: dashboard.Layout = {}
-        self._has_hparams: set[int] = set()  # the identities of the loggers
+        self._has_hparams: set[int] = set()  # the `id` of each logger whose HParams are written
 
     def begin(self, trainer: Any, prefixes: list[str]) -> None:
-        """Declare the HParams now if Lightning is about to: its declaration would win, and has only `hp_metric`."""
+        """Write the HParams ahead of Lightning's, which show only `hp_metric`. TensorBoard keeps the first."""
         self._prefixes = prefixes
         if _owners_of_hyperparameters(trainer):
             likely = ["val/accuracy", "val/loss", "hp_metric", *self._headlines()]
@@ -59,14 +59,14 @@ class EventFiles:
         for logger in loggers:
             for tag, value in values.items():
                 logger.experiment.add_scalar(_COPIES + tag, float(value), trainer.current_epoch)
-            if layout != self._layout:  # TensorBoard shows a run's last one
+            if layout != self._layout:  # TensorBoard shows a run's last layout
                 logger.experiment.add_custom_scalars(layout)
         self._layout = layout
-        if trainer.current_epoch >= (trainer.check_val_every_n_epoch or 1):  # the validation scores have their tags
+        if trainer.current_epoch >= (trainer.check_val_every_n_epoch or 1):  # by now the validation tags are known
             self._declare_hparams(trainer, filter(writes_hp_metric, loggers), self._columns(trainer))
 
     def end(self, trainer: Trainer) -> None:
-        """A logger without `hp_metric` gets the HParams last, so that a declaration of the user's own wins."""
+        """Write any HParams still missing. With `default_hp_metric=False` they come last, so the user's own win."""
         self.close_epoch(trainer)
         self._declare_hparams(trainer, _tensorboard_loggers(trainer), self._columns(trainer))
 
@@ -83,7 +83,7 @@ class EventFiles:
         return dashboard.layout(self._written(trainer), "step")
 
     def _written(self, trainer: Any) -> list[str]:
-        """The original series that surely have a point: one logged by step has none before `log_every_n_steps`."""
+        """The tags that surely have a point by now. One that is logged by step has none before `log_every_n_steps`."""
         has_logged = 0 < trainer.log_every_n_steps <= steps_logged(trainer)
         return [tag for tag in self._tags if has_logged or tag not in self._logged or tag.startswith("val")]
 
@@ -127,7 +127,7 @@ def _settings(trainer: Any) -> dict[str, Any]:
         "bound": ", ".join(str(each.settings.bound) for each in constraints) or "none",
     }
     penalties = [callback for callback in trainer.callbacks if isinstance(callback, Penalty)]
-    for name in _PENALTIES:
+    for name in NAMES:
         weights = [getattr(trainer.lightning_module, f"{name}_weight", None), *(getattr(p, name) for p in penalties)]
         if given := [float(weight) for weight in weights if isinstance(weight, int | float)]:
             settings[f"{name}_weight"] = sum(given)

@@ -8,7 +8,9 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from lipreg.feeding import Call, Example, Path, targets_of
+from lipreg.callbacks.network import ForwardWrapper
+from lipreg.feeding import Call, Example, KeyPath, targets_of
+from lipreg.internals.lightning import is_redirected
 from lipreg.internals.torch import tree_leaves
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -26,31 +28,37 @@ class FirstStep:
         self._model, self._input_name = model, input_name
         self._original = batch  # kept alive, so that no other tensor takes the identity of one of its own
         self._paths = {id(tensor): path for path, tensor in _tensors(batch)}
-        self._first: Arguments | None = None
         self._from_batch: Arguments | None = None  # the first call that took all of its tensors from the batch
-        self._hook = ExitStack()
+        self._seen: Arguments | None = None  # a copy of that call, or else of the very first
+        self._hook, self._wrapper = ExitStack(), ExitStack()
         self._has_ended = False
         with suppress(RuntimeError):  # TorchScript takes no hooks
             self._hook.enter_context(model.register_forward_pre_hook(self._record, with_kwargs=True))
+        # A LightningModule may call `self.forward(x)`, which runs no hook. After `torch.compile` its steps are
+        # attributes of the instance, and removing the wrapper would make them compile again.
+        if hasattr(model, "training_step") and "training_step" not in vars(model):
+            self._wrapper.callback(_Recorder(model, self._record).remove)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of the model takes the hook along, and there it does nothing. `LocalHook` cannot be compiled."""
+        """Copying the model copies its hook, and so this object. The copy records nothing."""
         return {"_has_ended": True}
 
     def end(self) -> None:
-        """Stop watching. A hook that saw no call stays: a compiled graph may hold it, and would be compiled anew."""
+        """Stop watching. A hook that saw no call may be part of a compiled graph: it stays, to avoid recompiling."""
         self._has_ended = True
+        self._wrapper.close()
         if self.calls_the_model:
-            self.remove_hook()
+            self.release()
 
-    def remove_hook(self) -> None:
-        """Take the hook off the model."""
+    def release(self) -> None:
+        """Take everything off the model."""
+        self._wrapper.close()
         self._hook.close()
 
     @property
     def calls_the_model(self) -> bool:
-        """Whether `first_call` has one to give."""
-        return self._first is not None
+        """Whether the step was seen to call the model."""
+        return self._seen is not None
 
     @property
     def passes_the_batch(self) -> bool:
@@ -58,28 +66,29 @@ class FirstStep:
         return self._from_batch is not None
 
     def passes_more_than(self, example: Example) -> bool:
-        """Whether the step gave the model inputs that the example lacks. It may have given it the targets too."""
+        """Whether the step gave the model more tensors than the example has, apart from the batch's targets."""
         call, targets = example
-        spare = self.passes_the_batch and targets is not None
-        return self._first is not None and _input_count(*self._first) > _input_count(call.args, call.kwargs) + spare
+        may_have_targets = self.passes_the_batch and targets is not None
+        most = _input_count(call.args, call.kwargs) + may_have_targets
+        return self._seen is not None and _input_count(*self._seen) > most
 
     def rescales_the_input(self, read: Callable[[Any], Example]) -> bool:
         """Whether the step's input is far from that which ``read`` finds in its batch, as after a normalization.
 
         An augmentation leaves the mean and the spread near what they were.
         """
-        if self._first is None or self.passes_the_batch or self.batch is None:
+        if self._seen is None or self.batch is None:
             return False
-        inputs = (read(self.batch)[0].input, self.first_call()[0].input)
+        inputs = (read(self.batch)[0].input, self.seen_call()[0].input)
         (spread, mean), (new_spread, new_mean) = (torch.std_mean(x.float(), correction=0) for x in inputs)
         return bool(abs(new_mean - mean) > spread or new_spread > 2 * spread or spread > 2 * new_spread)
 
     def read_alike(self, batch: Any) -> Example:
-        """The call with those items of this batch that the step took from its own, and the targets among the rest."""
+        """The call on the same items of this batch as the step took from its own, and the batch's targets."""
         assert self._from_batch is not None
         tensors = dict(_tensors(batch))
-        seen = Call.of(self._model, *self._from_batch, self._input_name)
-        call = seen.map(lambda tensor: tensors[self._paths[id(tensor)]])
+        template = Call.of(self._model, *self._from_batch, self._input_name)
+        call = template.map(lambda tensor: tensors[self._paths[id(tensor)]])
         used = {id(tensor) for _, tensor in _tensors((call.args, call.kwargs))}
         unused = [tensor for tensor in tensors.values() if id(tensor) not in used]
         with suppress(TypeError):
@@ -87,23 +96,36 @@ class FirstStep:
                 return call, targets
         return call, call.kwargs.get("labels", unused[0] if len(unused) == 1 else None)
 
-    def first_call(self) -> Example:
-        """The call as the step made it, for arguments that the step computes, such as a time."""
-        assert self._first is not None
-        call = Call.of(self._model, *self._first, self._input_name)
+    def seen_call(self) -> Example:
+        """The call as the step made it. It serves where the step computes arguments of its own, such as a time."""
+        assert self._seen is not None
+        call = Call.of(self._model, *self._seen, self._input_name)
         return call, call.kwargs.get("labels")
 
     def _record(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling() or self._has_ended or self._from_batch:
             return
-        self._first = self._first or _copied((args, kwargs))
+        if is_redirected(module):  # DDP runs the step itself through a call of the LightningModule
+            return
         leaves = tree_leaves([dict(each) if isinstance(each, Mapping) else each for each in (*args, kwargs)])
-        # A number may have been worked out from the batch, as a length is, and would be wrong for another one.
+        # Numbers do not count as constants: one may be computed from the batch, as a length is.
         if all(id(leaf) in self._paths or isinstance(leaf, bool | str | None) for leaf in leaves):
             self._from_batch = args, dict(kwargs)
+        if self._from_batch or not self._seen:
+            self._seen = _copied((args, kwargs))
 
 
-def _tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+class _Recorder(ForwardWrapper):
+    def __init__(self, module: nn.Module, record: Callable[..., None]) -> None:
+        super().__init__(module)
+        self.record = record
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.record(self.module, args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+
+def _tensors(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
     elif isinstance(value, Mapping | tuple | list):
@@ -112,7 +134,7 @@ def _tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
 
 
 def _input_count(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
-    """Hugging Face's models take two arguments that serve only their loss."""
+    """The number of tensors, without the two that Hugging Face's models use only for their loss."""
     return sum(path[-1] not in ("labels", "num_items_in_batch") for path, _ in _tensors((args, kwargs)))
 
 

@@ -10,10 +10,11 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 
 from lipreg.callbacks.first_step import FirstStep
+from lipreg.callbacks.network import module_name, submodule
 from lipreg.callbacks.sample import Source, drawn_sample, fixed_randomness, one_batch_sample
 from lipreg.checks import whole_number
 from lipreg.feeding import Example, read_batch
-from lipreg.functional.summary import Complexity, measure_part
+from lipreg.functional.summary import Complexity, measure_network
 from lipreg.functional.weights import omissions, select_layers
 from lipreg.layers import Selectors
 from lipreg.norms import order_name
@@ -33,8 +34,7 @@ class MonitorSettings:
     every_n_epochs: int
 
     def __post_init__(self) -> None:
-        if not isinstance(self.module, str | None):
-            raise TypeError(f"module is a submodule's name, such as 'critic', got a {type(self.module).__name__}.")
+        module_name(self.module)
         if not (self.unpack is None or callable(self.unpack)):
             raise TypeError(f"unpack is a function of a batch, got {self.unpack!r}.")
         if not isinstance(self.input_name, str | None):
@@ -44,7 +44,7 @@ class MonitorSettings:
         whole_number("every_n_epochs", self.every_n_epochs)
 
     def prefix(self, alone: bool) -> str:
-        """What the totals' tags begin with. Beside another monitor, as in a GAN, it has the module's name."""
+        """What the totals' tags begin with. With several monitors, as in a GAN, it has the module's name."""
         return "complexity/" if alone or not self.module else f"complexity/{self.module}/"
 
 
@@ -52,7 +52,7 @@ class Measurer:
     """Measures one model throughout one stage.
 
     Args:
-        stage: What each tag begins with, such as ``"test/"``. It is empty in training.
+        stage_prefix: What each tag begins with, such as ``"test/"``. It is empty in training.
         alone: Whether this is the only monitor.
 
     Attributes:
@@ -62,13 +62,13 @@ class Measurer:
         stale: Whether a step has begun since then.
     """
 
-    def __init__(self, settings: MonitorSettings, model: nn.Module, stage: str, alone: bool) -> None:
-        self._settings, self._model, self._stage = settings, model, stage
-        self._part = _submodule(model, settings.module)
-        if others := omissions(self._part, select_layers(model, self._part, settings.layers)):
+    def __init__(self, settings: MonitorSettings, model: nn.Module, stage_prefix: str, alone: bool) -> None:
+        self._settings, self._model, self._stage_prefix = settings, model, stage_prefix
+        self._network = _network_of(model, settings.module)
+        if others := omissions(self._network, select_layers(model, self._network, settings.layers)):
             say = rank_zero_info if settings.layers else rank_zero_warn
-            say(f"ComplexityMonitor leaves out of the norms of {type(self._part).__name__}: {others}.")
-        self.prefix = stage + settings.prefix(alone)
+            say(f"ComplexityMonitor leaves out of the norms of {type(self._network).__name__}: {others}.")
+        self.prefix = stage_prefix + settings.prefix(alone)
         self.totals: dict[str, float] = {}
         self.norms: ByLayer = {}
         self.stale = True
@@ -76,10 +76,10 @@ class Measurer:
         self._sample: list[Example] | None = [] if settings.samples == 0 else None  # None until drawn
 
     def begin_step(self, batch: Any) -> None:
-        """Note that the weights move on. The first step is watched, to learn how the model is fed."""
+        """Mark the measurement as stale. The first step is watched, to learn how the model is fed."""
         self.stale = True
         if self._sample is None and self._first_step is None:
-            self._first_step = FirstStep(self._part, batch, self._settings.input_name)
+            self._first_step = FirstStep(self._network, batch, self._settings.input_name)
 
     def end_step(self) -> None:
         """Stop watching."""
@@ -89,7 +89,7 @@ class Measurer:
     def release(self) -> None:
         """Leave nothing on the model."""
         if self._first_step:
-            self._first_step.remove_hook()
+            self._first_step.release()
 
     def is_due(self, epoch: int) -> bool:
         """Whether to measure in this epoch, counted from 1."""
@@ -98,13 +98,14 @@ class Measurer:
     def measure(self, source: Source) -> None:
         """Measure the model as it is now."""
         self.end_step()
-        totals, self.norms = self._find_sample(source) if self._sample is None else self._on(source, self._sample)
+        sample = self._sample
+        totals, self.norms = self._find_sample(source) if sample is None else self._measure_on(source, sample)
         self.totals = {self.prefix + name: value for name, value in totals.items()}
         self.stale = False
 
     def norm_tags(self) -> dict[str, float]:
         """The layers' norms, by tag."""
-        return _by_tag(f"{self._stage}operator_norm", self.norms)
+        return _by_tag(f"{self._stage_prefix}operator_norm", self.norms)
 
     def bounds(self, constraints: Iterable[Any]) -> ByLayer:
         """The bounds that these constraint callbacks put on the measured layers."""
@@ -115,25 +116,26 @@ class Measurer:
         return bounds
 
     def bound_tags(self, constraints: Iterable[Any]) -> dict[str, float]:
-        """The same by tag, in training: no other stage holds them."""
-        return {} if self._stage else _by_tag("bound", self.bounds(constraints))
+        """The `bounds` by tag. Outside training no constraint acts, so there are none."""
+        return {} if self._stage_prefix else _by_tag("bound", self.bounds(constraints))
 
-    def _on(self, source: Source, sample: list[Example]) -> Complexity:
+    def _measure_on(self, source: Source, sample: list[Example]) -> Complexity:
         layers = self._settings.layers
         with fixed_randomness(source.device), source.precision():
-            return measure_part(self._part, select_layers(self._model, self._part, layers), sample, layers is None)
+            selected = select_layers(self._model, self._network, layers)
+            return measure_network(self._network, selected, sample, whole=layers is None)
 
     def _find_sample(self, source: Source) -> Complexity:
         """Measure on the first sample that the model accepts, and keep it.
 
-        A resumed run may be measured before its first step, and looks again once it has seen one.
+        A resumed run may be measured before its first step. That sample is not kept, as the step may show a better one.
         """
-        is_final, reason = bool(self._first_step or self._stage), ""
+        is_final, reason = bool(self._first_step or self._stage_prefix), ""
         for take in self._ways_to_a_sample(source):
             try:
                 with fixed_randomness(source.device):
                     sample = take()
-                result = self._on(source, sample)
+                result = self._measure_on(source, sample)
             except Exception as error:
                 if self._settings.unpack:
                     raise
@@ -143,8 +145,8 @@ class Measurer:
                 self._sample = sample if is_final else None
                 if "jacobian" not in result.totals:
                     rank_zero_warn(
-                        "ComplexityMonitor leaves out the Jacobian term: integer inputs have no Jacobian, "
-                        "unless they go to an `nn.Embedding`."
+                        "ComplexityMonitor leaves out the Jacobian term: no gradient reaches the model's input. "
+                        "It holds integers that go to no `nn.Embedding`, or the model detaches it, as `no_grad` does."
                     )
                 return result
         if is_final:
@@ -154,35 +156,34 @@ class Measurer:
                 f"({reason or 'the data has no index'}). For the rest, name the network with `module=` and give "
                 "`unpack=` a function from a batch to `(input, labels)`. `samples=0` turns this warning off."
             )
-        return self._on(source, [])
+        return self._measure_on(source, [])
 
     def _ways_to_a_sample(self, source: Source) -> Iterator[Callable[[], list[Example]]]:
-        """From the surest to the last resort. Only those that read the data set give a fixed sample."""
+        """Functions that each make a sample, the most reliable first. The last one repeats the first step's call."""
         step = None if self._settings.unpack else self._first_step
         if step and step.passes_the_batch:
             yield partial(self._sample_by, step.read_alike, source)
-        yield partial(self._sample_as_it_is, source)
+        yield partial(self._sample_by, self._read, source)
         if step and step.calls_the_model:
-            yield lambda: one_batch_sample(self._part, source, step.first_call(), self._settings.samples)
-
-    def _sample_as_it_is(self, source: Source) -> list[Example]:
-        if not self._settings.unpack and self._first_step and self._first_step.rescales_the_input(self._read):
-            raise TypeError("the first step rescales its input")
-        return self._sample_by(self._read, source)
+            yield lambda: one_batch_sample(self._network, source, step.seen_call(), self._settings.samples)
 
     def _sample_by(self, read: Callable[[Any], Example], source: Source) -> list[Example]:
-        """Where the data has no index, the first step's batch stands in."""
+        """A sample whose batches ``read`` turns into calls. For data with no index, it is the first step's batch."""
         size, step = self._settings.samples, self._first_step
+        if step and not self._settings.unpack and step.rescales_the_input(read):
+            raise TypeError("the first step rescales its input")
         if source.is_indexed:
-            return drawn_sample(self._part, source, read, size)
-        return one_batch_sample(self._part, source, read(step.batch), size) if step and step.batch is not None else []
+            return drawn_sample(self._network, source, read, size)
+        if step and step.batch is not None:
+            return one_batch_sample(self._network, source, read(step.batch), size)
+        return []
 
     def _read(self, batch: Any) -> Example:
         unpack, input_name = self._settings.unpack, self._settings.input_name
         if unpack:
-            return read_batch(self._part, unpack(batch), input_name)
-        call, targets = read_batch(self._part, batch, input_name)
-        if len(call.args) > 1:  # `(image, label)` fits `forward(x, t)` as well as it fits `forward(x, y)`
+            return read_batch(self._network, unpack(batch), input_name)
+        call, targets = read_batch(self._network, batch, input_name)
+        if len(call.args) > 1:  # a guess could pass the labels as, say, the time in `forward(x, t)`
             raise TypeError("it takes several inputs, and the first step did not give it those of the batch")
         if self._first_step and self._first_step.passes_more_than((call, targets)):
             raise TypeError("the first step gave it inputs that the batch does not have")
@@ -193,12 +194,10 @@ def _by_tag(kind: str, values: ByLayer) -> dict[str, float]:
     return {f"{kind}_{norm}/{name}": value for norm in values for name, value in values[norm].items()}
 
 
-def _submodule(model: nn.Module, name: str | None) -> nn.Module:
-    children = {key: child for key, child in model.named_children() if list(child.parameters())}
-    if name is None:
-        has_forward = type(model).forward.__qualname__ != LightningModule.forward.__qualname__
-        return model if has_forward or len(children) != 1 else children.popitem()[1]
-    try:
-        return model.get_submodule(name)
-    except AttributeError:
-        raise ValueError(f"There is no submodule {name!r}. Choose from {list(children)}, or one within them.") from None
+def _network_of(model: nn.Module, name: str | None) -> nn.Module:
+    """The named submodule. By default the model, or its only child with parameters if it has no ``forward``."""
+    if name is None and type(model).forward.__qualname__ == LightningModule.forward.__qualname__:
+        children = [child for child in model.children() if list(child.parameters())]
+        if len(children) == 1:
+            return children[0]
+    return submodule(model, name)

@@ -18,7 +18,7 @@ from lipreg.layers import Selectors, as_selectors
 class ComplexityMonitor(Callback):
     """Log `complexity/<measure>` and `operator_norm_<l1|l2|linf>/<layer>`, without changing the training.
 
-    In `fit` it measures after each validation and each epoch, on one fixed sample of the training data. In `validate`
+    In `fit` it measures at each validation and epoch end, on one fixed sample of the training data. In `validate`
     and `test` it measures once, on a sample of their data, and the tags begin with `val/` and `test/`.
     `ModelCheckpoint` and `EarlyStopping` can monitor any measure, and a TensorBoard logger also gets the dashboard.
 
@@ -31,7 +31,7 @@ class ComplexityMonitor(Callback):
         input_name: The argument of `forward` for which the Jacobian is taken, where several could be meant.
         samples: The most samples to use. By default 256, or fewer if they are large and the epoch is short. With 0
             only the weights are measured.
-        every_n_epochs: Measure in every n-th epoch, beside the first time and the end of training.
+        every_n_epochs: Measure in every n-th epoch, and also at the first chance and at the end of training.
 
     Examples:
         >>> monitor = ComplexityMonitor(module="critic", unpack=lambda batch: batch["image"])
@@ -96,11 +96,16 @@ class ComplexityMonitor(Callback):
     on_test_batch_end = on_validation_batch_end = on_train_batch_end
 
     @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # In the later hooks, `WeightAveraging` has swapped its average in, or not, by the order of the callbacks.
+        is_training = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if is_training and self._measuring(trainer).is_due(trainer.current_epoch + 1):
+            self._log(trainer, steps_logged(trainer))
+
+    @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
             self.on_test_epoch_end(trainer, pl_module)
-        elif not trainer.sanity_checking and self._measuring(trainer).is_due(trainer.current_epoch + 1):
-            self._log(trainer, steps_logged(trainer))
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -137,11 +142,11 @@ class ComplexityMonitor(Callback):
         measurer.measure(_source(trainer))
         # Under DDP each rank has its own BatchNorm statistics, and callbacks must agree on what they monitor.
         measurer.totals, measurer.norms = trainer.strategy.broadcast((measurer.totals, measurer.norms))
-        dtype = torch.float32 if pl_module.device.type == "mps" else torch.float64  # a sum of squares may need it
+        dtype = torch.float32 if pl_module.device.type == "mps" else torch.float64  # sums of squares can overflow
         metrics = measurer.norm_tags()
-        if trainer.state.fn == "fit":  # where `log`, for this many tags, would cost more than the measuring
+        if trainer.state.fn == "fit":  # `pl_module.log` on each tag would cost more than measuring does
             metrics |= measurer.totals
-        else:  # among the results that `validate` and `test` return
+        else:  # `validate` and `test` return only what went through `pl_module.log`
             for tag, value in measurer.totals.items():
                 pl_module.log(tag, torch.tensor(value, dtype=dtype, device=pl_module.device), sync_dist=True)
         trainer.callback_metrics.update(zip(metrics, torch.tensor(list(metrics.values()), dtype=dtype), strict=True))
@@ -164,7 +169,8 @@ def _source(trainer: Trainer) -> Source:
     else:
         loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
         loader = loaders[0] if isinstance(loaders, list | tuple) else loaders
-        batches = sum(trainer.num_test_batches if trainer.testing else trainer.num_val_batches) / 3  # no backward pass
+        # An evaluation batch costs about a third of a training batch, having no backward pass.
+        batches = sum(trainer.num_test_batches if trainer.testing else trainer.num_val_batches) / 3
     pl_module, precision = trainer.lightning_module, trainer.precision_plugin
 
     def prepare(batch: Any) -> Any:

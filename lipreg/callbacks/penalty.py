@@ -1,6 +1,5 @@
 """The mixins' penalties as a callback, for a LightningModule that cannot be edited."""
 
-import copy
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 from typing_extensions import override
 
+from lipreg.callbacks.network import ForwardWrapper, module_name, submodule
 from lipreg.checks import abridged, number, whole_number
-from lipreg.feeding import Model
 from lipreg.functional._graph import nodes_between
 from lipreg.internals.lightning import running_hook
 from lipreg.terms import NAMES, Terms
@@ -52,16 +51,14 @@ class Penalty(Callback):
         jacobian_every_n_steps: int = 1,
         input_name: str | None = None,
     ) -> None:
-        if not isinstance(module, str | None):
-            raise TypeError(f"module is the network's name, such as 'net', got a {type(module).__name__}.")
         self.l2, self.darc1, self.lcnn, self.jacobian = l2, darc1, lcnn, jacobian
-        self._weights()
-        self.module, self.input_name = module, input_name
+        self._weights()  # checks them
+        self.module, self.input_name = module_name(module), input_name
         self.jacobian_projections = whole_number("jacobian_projections", jacobian_projections)
         self.jacobian_every_n_steps = whole_number("jacobian_every_n_steps", jacobian_every_n_steps)
         self._terms = Terms()
-        self._watch: _Watch | None = None
-        self._is_called: bool | None = None  # in this fit; None until a loss has needed the network's outputs
+        self._wrapper: _PenalizedForward | None = None
+        self._is_called: bool | None = None  # whether this fit has called the network; None until a term needs that
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -79,17 +76,17 @@ class Penalty(Callback):
             raise ValueError(f"Under manual optimization, Penalty cannot tell which loss to add to. {_USE_A_MIXIN}")
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
             raise ValueError(f"LBFGS reads the loss's value, which Penalty does not change. {_USE_A_MIXIN}")
-        self._stop_watching()
-        network = self._network(pl_module)
+        self._unwrap()
+        network = submodule(pl_module, self.module)
         self._terms.start(pl_module, self, self._weights())
         if self._terms.factors.keys() - {"l2"}:
-            self._watch = _Watch(self._terms, pl_module, network, self.input_name)
+            self._wrapper = _PenalizedForward(self._terms, pl_module, network, self.input_name)
 
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        network = self._network(pl_module)
-        if self._watch and not self._is_called:
-            self._is_called = self._watch.is_called
+        network = submodule(pl_module, self.module)
+        if self._wrapper and not self._is_called:
+            self._is_called = self._wrapper.is_called
             if not self._is_called and _depends_on(loss, network):
                 raise ValueError(self._never_called(pl_module))
         if (penalty := self._terms.total(pl_module, network)) is not None:
@@ -97,65 +94,48 @@ class Penalty(Callback):
             penalty = penalty / trainer.accumulate_grad_batches
             scaler = getattr(trainer.precision_plugin, "scaler", None)
             loss.add_(scaler.scale(penalty) if scaler else penalty)
-            if getattr(trainer.model, "find_unused_parameters", False):  # DDP looked for them without the penalty
+            if getattr(trainer.model, "find_unused_parameters", False):  # DDP's search missed the penalty's graph
                 prepare_for_backward(trainer.model, loss)  # type: ignore[arg-type]
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        self._stop_watching()
+        self._unwrap()
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stop_watching()  # a module that ends the epoch from `on_train_batch_start` skips the batch's end
+        self._unwrap()  # a module that ends the epoch from `on_train_batch_start` skips the batch's end
         if self._is_called is False:
             rank_zero_warn(self._never_called(pl_module))
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._stop_watching()
+        self._unwrap()
 
     def _weights(self) -> dict[str, float]:
         return {name: weight for name in NAMES if (weight := number(name, getattr(self, name), zero=True))}
 
-    def _network(self, pl_module: nn.Module) -> nn.Module:
-        try:
-            return pl_module.get_submodule(self.module or "")
-        except AttributeError:
-            names = abridged(name for name, _ in pl_module.named_modules() if name)
-            raise ValueError(f"{type(pl_module).__name__} has no module {self.module!r}. It has {names}.") from None
-
     def _never_called(self, pl_module: nn.Module) -> str:
-        children = self._network(pl_module).named_children()
+        children = submodule(pl_module, self.module).named_children()
         names = abridged(repr(f"{self.module}.{name}" if self.module else name) for name, _ in children)
         return (
             f"`training_step` does not call {self.module or type(pl_module).__name__} with gradients on, so Penalty "
             f"sees no outputs. Set `module=` to the network that it calls{f', such as {names}' if names else ''}."
         )
 
-    def _stop_watching(self) -> None:
-        if self._watch:
-            self._watch.remove()
+    def _unwrap(self) -> None:
+        if self._wrapper:
+            self._wrapper.remove()
             self._terms.discard()
-            self._watch = None
+            self._wrapper = None
 
 
-class _Watch:
-    """Stands in for the network's ``forward`` during one batch, and passes the calls of ``training_step`` to the terms.
-
-    A forward hook would miss ``self.forward(x)``, and under DDP it would see the call of ``training_step`` too.
-    """
+class _PenalizedForward(ForwardWrapper):
+    """Passes the network's calls from ``training_step`` to the terms, for the length of one batch."""
 
     def __init__(self, terms: Terms, pl_module: nn.Module, network: nn.Module, input_name: str | None) -> None:
-        self.terms, self.pl_module, self.network, self.input_name = terms, pl_module, network, input_name
-        self.__wrapped__: Model = network.forward  # under this name, `inspect.signature` finds it
+        super().__init__(network)
+        self.terms, self.pl_module, self.input_name = terms, pl_module, input_name
         self.is_called = self.is_running = False
-        self.is_own_attribute = "forward" in vars(network)  # as after `torch.compile`
-        vars(network)["forward"] = self
-
-    def remove(self) -> None:
-        del vars(self.network)["forward"]
-        if self.is_own_attribute:
-            vars(self.network)["forward"] = self.__wrapped__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -167,16 +147,12 @@ class _Watch:
                     "backward. Set `module=` to a module that contains that region."
                 )
             return self.__wrapped__(*args, **kwargs)
-        call = self.terms.call(self.network, args, kwargs, self.input_name)
+        call = self.terms.call(self.module, args, kwargs, self.input_name)
         self.is_called = self.is_running = True
         try:
-            return self.terms.forward(self.pl_module, self.network, self.__wrapped__, call)
+            return self.terms.forward(self.pl_module, self.module, self.__wrapped__, call)
         finally:
             self.is_running = False
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
-        """A copy of the network, made within the batch, gets its own plain ``forward``."""
-        return copy.deepcopy(self.__wrapped__, memo)
 
 
 def _depends_on(loss: Tensor, network: nn.Module) -> bool:

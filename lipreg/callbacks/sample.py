@@ -17,8 +17,8 @@ from lipreg.internals.lightning import original_sampler
 
 _MOST_SAMPLES = 256
 _FEWEST_SAMPLES = 2  # a model that calls `squeeze` would lose the batch axis of one
-_CHEAP_VALUES = 2**20  # input values that are measured however short the epoch is
-_EPOCH_SHARE = 1 / 100  # measuring a sample costs as much as training on it three to ten times
+_CHEAP_VALUES = 2**20  # a sample may have this many input values, however short the epoch is
+_EPOCH_SHARE = 1 / 100  # or this share of an epoch's rows: measuring a row costs 3 to 10 times training on it
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Source:
 
     Attributes:
         batch_size: ``None`` where the data set gives whole batches.
-        batches: How many of them this process runs in an epoch.
-        prepare: Makes of the loader's batch what a step gets, on the ``device``.
+        batches: How many batches this process runs in an epoch.
+        prepare: Turns the loader's batch into what a step gets, on the ``device``.
         precision: The context in which a step runs the model.
     """
 
@@ -47,7 +47,7 @@ class Source:
 
     @property
     def rows(self) -> Sequence[int]:
-        """The indices that the loader uses. Its sampler may hold a split."""
+        """The data set's indices that the loader uses: all, unless its sampler holds a subset."""
         return getattr(original_sampler(self.loader.sampler), "indices", range(len(self.loader.dataset)))
 
     def draw(self, size: int) -> Iterator[Any]:
@@ -89,7 +89,10 @@ def one_batch_sample(model: nn.Module, source: Source, example: Example, size: i
 
 
 def _affordable_size(model: nn.Module, source: Source, inputs: Sequence[Tensor], count: int) -> int:
-    """Cheap in itself or beside an epoch, if ``count`` samples make these inputs. A token counts as its vector."""
+    """The default number of samples, judged from ``inputs``, which hold ``count`` samples.
+
+    It is the larger of what `_CHEAP_VALUES` and `_EPOCH_SHARE` allow. A token counts as its embedding's width.
+    """
     modules = () if inputs[0].is_floating_point() else model.modules()
     width = max((module.embedding_dim for module in modules if isinstance(module, nn.Embedding)), default=1)
     cheap = _CHEAP_VALUES * count / (width * sum(x.numel() for x in inputs))

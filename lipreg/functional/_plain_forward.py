@@ -1,7 +1,7 @@
 """A forward pass that can be differentiated twice, for the penalties on a gradient."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,12 +25,14 @@ def forward_with_term(
         term: Differentiates the outputs with respect to the inputs, which for tokens are their embeddings.
         forward: What to run in place of the model, for a caller that is inside the model's call already.
     """
+    if torch.compiler.is_compiling():  # as a decorator, `disable` would add seconds to the import
+        return torch.compiler.disable(forward_with_term)(model, call, term, forward)
     if not isinstance(call.input, Tensor):
         raise TypeError(f"Inputs of type {type(call.input).__name__} have no Jacobian. Pass a tensor first.")
     learning = torch.is_grad_enabled()
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    # A function may hide a recurrent layer.
-    kernels = partial(_plain_kernels, recurrent=not modules or any(isinstance(m, nn.RNNBase) for m in modules))
+    may_be_recurrent = not modules or any(isinstance(module, nn.RNNBase) for module in modules)
+    kernels = partial(_plain_kernels, recurrent=may_be_recurrent, attention=learning)
     with torch.inference_mode(False), torch.enable_grad(), kernels():
         with differentiable(model, call) as (watched, inputs):
             result = watched.run(forward or model)
@@ -48,17 +50,20 @@ def forward_with_term(
 
 
 def _gather_weights(modules: list[Any], grad: Tensor) -> None:
-    """FSDP2 gathers a module's weights when a gradient reaches its outputs, but the term's graph reads them earlier."""
+    """Gather FSDP2's weights for the term's backward pass, which reads them before FSDP2's own hooks have run."""
     for module in modules:
         module.unshard()
 
 
 @contextmanager
-def _plain_kernels(recurrent: bool) -> Iterator[None]:
-    """Turn off what has no second derivative: compiled graphs, fused attention and cuDNN's recurrent layers."""
+def _plain_kernels(recurrent: bool, attention: bool) -> Iterator[None]:
+    """Turn off what has no second derivative: compiled graphs, cuDNN's recurrent layers and fused attention.
+
+    For a first derivative alone, attention can stay fused. Its plain form keeps a matrix of all pairs of positions.
+    """
     # `cudnn.flags` would also read and reset the TF32 switches, which raises once `fp32_precision` is set.
     cudnn = torch.backends.cudnn.enabled
-    with torch.compiler.set_stance("force_eager"), sdpa_kernel(SDPBackend.MATH):
+    with torch.compiler.set_stance("force_eager"), sdpa_kernel(SDPBackend.MATH) if attention else nullcontext():
         try:
             torch.backends.cudnn.enabled = cudnn and not recurrent
             yield
@@ -67,7 +72,8 @@ def _plain_kernels(recurrent: bool) -> Iterator[None]:
 
 
 def _run_within(context: Callable[[], Any], node: Any) -> None:
-    """Activation checkpointing repeats the forward pass from within a node, and must meet the same kernels there.
+    """Run a node's backward inside the context. Activation checkpointing repeats the forward pass there, and fails
+    unless that uses the same kernels as the first time.
 
     If the node raises, the context ends when the graph is freed.
     """

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lipreg.feeding import NoJacobianError
 from lipreg.functional._graph import nodes_between
 from lipreg.functional._tensors import is_large
 from lipreg.internals.torch import saved_by, saves_through_hooks
@@ -31,10 +32,11 @@ def input_gradients(
     if not (outputs.requires_grad and all(x.requires_grad for x in inputs)):
         raise ValueError(
             "The outputs carry no gradient to the inputs. Call `inputs.requires_grad_()` before the "
-            "forward pass and run it with gradients on, or use `jacobian_forward`, which does both."
+            "forward pass and run it with gradients on, or use `jacobian_forward`, which does both. "
+            "The model itself must not detach its outputs, or end in a step such as `argmax`."
         )
     learning = torch.is_grad_enabled()
-    gradient = partial(torch.autograd.grad, retain_graph=True, create_graph=learning, materialize_grads=len(inputs) > 1)
+    gradient = partial(torch.autograd.grad, retain_graph=True, create_graph=learning, allow_unused=True)
     with ExitStack() as hooks:
         for node in nodes_between([outputs], inputs) if learning else ():
             name = type(node).__name__
@@ -43,11 +45,17 @@ def input_gradients(
             elif name.startswith(_ONCE_DIFFERENTIABLE):
                 hooks.enter_context(node.register_hook(partial(_explain_missing_derivative, name)))
         for direction in directions:
-            yield gradient(outputs, inputs, direction.reshape(outputs.shape).to(outputs.dtype))
+            gradients = gradient(outputs, inputs, direction.reshape(outputs.shape).to(outputs.dtype))
+            if not (used := [each for each in gradients if each is not None]):
+                raise NoJacobianError(
+                    "No gradient reaches the inputs: the model ignores them, detaches them or runs a part under "
+                    "`no_grad`. To freeze a part and still pass gradients through it, use `requires_grad_(False)`."
+                )
+            yield used
 
 
 def _explain_missing_derivative(name: str, results: tuple[Tensor | None, ...], grads: Any) -> None:
-    """The term's value is right, so the error waits for a backward pass through it."""
+    """Raise only when a backward pass reaches this node's results: the penalty's value needs no second derivative."""
 
     def refuse(grad: Tensor) -> None:
         raise RuntimeError(
@@ -62,11 +70,17 @@ def _explain_missing_derivative(name: str, results: tuple[Tensor | None, ...], g
 
 
 class _Rule(torch.autograd.Function):
-    """Passes `value` on, as a function of `g` and of the tensors that the layer's node saved."""
+    """Returns `value` unchanged. A subclass's `backward` differentiates it for `g` and for the layer's saved tensors.
+
+    Attributes:
+        tensors: The names of the saved tensors that `backward` reads.
+        settings: The names of the other saved values that it reads.
+        position: The index of `value` among the gradients that the layer's node returns.
+    """
 
     tensors: tuple[str, ...]
     settings: tuple[str, ...] = ()
-    position = 0  # of `value` among the node's results
+    position = 0
 
     @classmethod
     def suits(cls, node: Any, value: Tensor) -> bool:
@@ -95,7 +109,10 @@ class _Rule(torch.autograd.Function):
 
 
 class _Dense(_Rule):
-    """Autograd's gradient for the weight is a view, so the loss's gradient is added to it in yet another tensor."""
+    """Writes the weight's gradient in the weight's own layout, so that the loss's gradient can be added in place.
+
+    Autograd returns a transposed view, and the sum of the two then needs a third tensor of the weight's size.
+    """
 
     tensors = ("mat2",)
 
@@ -179,7 +196,7 @@ class _BatchNorm(_Rule):
 
 
 class _PiecewiseLinear(_Rule):
-    """The derivative for `x` is zero. Autograd fills a tensor with those zeros, and runs backward on it."""
+    """The derivative for `x` is zero, so none is returned. Autograd would run a backward pass on a tensor of zeros."""
 
     @classmethod
     def suits(cls, node: Any, value: Tensor) -> bool:

@@ -10,7 +10,9 @@ from lipreg.internals.torch import accumulating_pass, has_gradient_hooks
 
 
 class SumOfSquares(torch.autograd.Function):
-    """One graph node for all layers. Where nothing can tell the difference, it adds to a large `.grad` in place."""
+    """One graph node for all layers. A large weight's gradient is added to `.grad` in place, unless a gradient hook,
+    `autograd.grad` or a second derivative needs it as a tensor of its own.
+    """
 
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> Tensor:

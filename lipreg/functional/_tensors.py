@@ -1,4 +1,4 @@
-"""What every penalty and measure asks of a tensor."""
+"""Tensor helpers that the penalties and the measures share."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ _LARGE = 2**17  # entries
 
 
 def is_large(tensor: Tensor) -> bool:
-    """Whether a hook that saves a temporary of this size pays off.
+    """Whether avoiding a temporary tensor of this size is worth the cost of a Python hook.
 
     On a CPU such a tensor comes from the operating system page by page, which costs several times the arithmetic on
     it. On a GPU torch keeps freed memory for reuse.

@@ -126,7 +126,8 @@ def gradient_penalty(
         if outputs.shape[:1] != real.shape[:1]:
             raise ValueError(f"The critic must score each of {len(real)} samples, got shape {tuple(outputs.shape)}.")
         scores = per_sample(outputs)
-        # A sign changes no sample's norm. Without it, the gradients would cancel in train-mode BatchNorm.
+        # In train-mode BatchNorm the gradient of a sum over the batch is zero. A random sign for each sample
+        # prevents that, and changes no sample's norm.
         (signs,) = _directions(scores[:, :1], 1, generator)
         ((gradient,),) = input_gradients(outputs, inputs, [signs.expand_as(scores)])
         excess = torch.linalg.vector_norm(per_sample(gradient), dim=1) - target
@@ -153,10 +154,13 @@ def _directions(rows: Tensor, count: int, generator: torch.Generator | None) -> 
     # One draw, row by row, so that a sample's directions do not depend on how the batches are cut.
     device = generator.device if generator else rows.device
     draws = torch.randint(2 * width, (samples, width + 1), generator=generator, device=device).to(rows.device)
-    signs = draws[:, 1:].bitwise_and(1).to(rows.dtype).mul_(2).sub_(1)
+    signs = draws[:, 1:].bitwise_and_(1).to(rows.dtype).mul_(2).sub_(1)
+    draws = draws[:, 0].clone()  # frees the rest, which would otherwise live through every backward pass
     yield signs
     if count > 1:
-        positions = torch.arange(width, device=rows.device) + draws[:, :1]
+        shifts, positions = draws % width, torch.arange(2 * width, device=rows.device)
+        angles = positions[:width].to(rows.dtype) * (2 * math.pi / width)
+        wave = angles.cos() + angles.sin()
         for frequency in range(1, min(count, width)):
-            angles = (frequency * positions % width).to(rows.dtype) * (2 * math.pi / width)
-            yield signs * (angles.cos() + angles.sin())
+            every_shift = wave[frequency * positions % width].unfold(0, width, 1)  # a view: row k is shifted by k
+            yield every_shift[shifts].mul_(signs)

@@ -7,7 +7,7 @@ from lipreg.checks import number
 from lipreg.functional._tensors import per_sample, precise
 from lipreg.norms import without_autocast
 
-_SHORTEST_SQUARED = 1e-12  # between two rows of the head, so that equal rows give a finite loss
+_SHORTEST_SQUARED = 1e-12  # the least squared distance between rows of the head: equal rows must give a finite loss
 
 
 def margin_loss(logits: Tensor, labels: Tensor, head: Tensor, radius: float, temperature: float) -> Tensor:
@@ -44,13 +44,14 @@ def margin_loss(logits: Tensor, labels: Tensor, head: Tensor, radius: float, tem
     index = labels.long().view(-1, 1)
     gaps = logits.gather(1, index) - logits
     shortfalls = (radius - gaps * _squared_distances(head, index[:, 0]).rsqrt()) / temperature
-    return temperature * shortfalls.scatter(1, index, 0.0).logsumexp(1).mean()  # the own class gives the 1
+    # The true class's entry is set to 0, and its exp(0) is the 1 in the formula.
+    return temperature * shortfalls.scatter(1, index, 0.0).logsumexp(1).mean()
 
 
 def _squared_distances(head: Tensor, labels: Tensor) -> Tensor:
     """`||w_y - w_j||^2` for each sample and class, from inner products, which need no tensor of all the differences."""
     with without_autocast(head):
-        rows = head - head.mean(0)  # what the rows share would only cost precision
+        rows = head - head.mean(0)  # changes no distance, and lessens the cancellation below
         lengths = rows.square().sum(1)
         sums = lengths[labels, None] + lengths
         rounding = sums.detach() * torch.finfo(head.dtype).eps + _SHORTEST_SQUARED

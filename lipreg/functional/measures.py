@@ -35,7 +35,7 @@ def margins(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def margin(signed_margins: Tensor, quantile: float = 0.1) -> Tensor:
-    """A low quantile of the `margins`: unlike their minimum, it does not hang on one sample."""
+    """A low quantile of the `margins`: unlike their minimum, it does not depend on one sample alone."""
     return signed_margins.quantile(quantile)
 
 

@@ -50,7 +50,7 @@ def _run(model: nn.Module, call: Call, generator: torch.Generator) -> tuple[Tens
 
 
 def _jacobian_term(outputs: Tensor, inputs: list[Tensor], generator: torch.Generator) -> Tensor:
-    """In float64. If the squares of the gradients leave float32's range, it is taken again on scaled outputs."""
+    """The term as a float64. If the squared gradients leave float32's range, it is taken again on scaled outputs."""
     term = widened(jacobian_penalty(outputs, inputs, _PROJECTIONS, generator=generator))
     if not (term < 1 / _SHIFT or term.isinf()):
         return term
@@ -62,7 +62,7 @@ def _jacobian_term(outputs: Tensor, inputs: list[Tensor], generator: torch.Gener
 
 
 def _padded_sum(a: Tensor, b: Tensor) -> Tensor:
-    """Batches of sequences differ in length. An output that a sample lacks counts as 0."""
+    """The sum after padding both with zeros to one shape, as batches of sequences differ in length."""
     total = a.new_zeros([max(lengths) for lengths in zip(a.shape, b.shape, strict=True)])
     for term in (a, b):
         total[tuple(map(slice, term.shape))] += term

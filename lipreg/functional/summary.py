@@ -1,11 +1,13 @@
 """Every complexity measure in one call."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from lipreg.feeding import Example, read_batch
 from lipreg.functional import measures
@@ -45,7 +47,7 @@ def complexity(
     layers: Selectors | None = None,
     input_name: str | None = None,
 ) -> Complexity:
-    """Take all measures that the data allows, in eval mode and on the model's device. The model is left as it was.
+    """Take all measures that the data allows, in eval mode. The model is left as it was.
 
     The Jacobian term is exact for up to ten outputs, and beyond that estimated from ten fixed directions per sample.
     For tokens it is taken at their embeddings. The margins, and the measures that divide by one, need class labels.
@@ -54,6 +56,7 @@ def complexity(
         model: Any module. To be measured on data, it must return one tensor, or a result with `logits`.
         batches: Each is `(input, targets)`, the model's several inputs and then the targets, or a dict of its
             arguments and `labels`. The targets may be missing. Without batches only the weights are measured.
+            They are read one at a time, and must be on the model's device.
         module: The submodule to feed and to measure. Its layers keep the names that they have in `model`.
         layers: The layers whose weights count. By default as for `weight_norms`, with its warning.
         input_name: The argument of `forward` for which the Jacobian is taken, where several could be meant.
@@ -63,21 +66,29 @@ def complexity(
         >>> round(totals["jacobian"] / totals["l2"], 4), list(norms["l2"])
         (1.0, ['0'])
     """
-    part = model if module is None else module
-    selected = select_layers(model, part, layers)
-    warn_of_omissions("complexity", part, selected, layers)
-    return measure_part(part, selected, [read_batch(part, batch, input_name) for batch in batches], layers is None)
+    if isinstance(batches, Tensor | Mapping):
+        raise TypeError(f"batches is a loader or a list, got a {type(batches).__name__}. Pass one batch as `[batch]`.")
+    network = model if module is None else module
+    selected = select_layers(model, network, layers)
+    warn_of_omissions("complexity", network, selected, layers)
+    examples = (read_batch(network, batch, input_name) for batch in batches)
+    return measure_network(network, selected, examples, layers is None)
 
 
 @torch.no_grad()
-def measure_part(part: nn.Module, selected: Sequence[Layer], examples: Sequence[Example], whole: bool) -> Complexity:
-    """`complexity` for layers that have been found already. The L2 term is theirs, or that of the `whole` part."""
-    with evaluating(part), _buffers_kept(part), torch.compiler.set_stance("force_eager"):
-        totals = output_measures(part, examples) if examples else {}
-        call = examples[0][0].rows(slice(2)).map(Tensor.clone) if examples else None  # gives the input sizes
-        norms = measure_layers(part, selected, call)
+def measure_network(
+    network: nn.Module, selected: Sequence[Layer], examples: Iterable[Example], whole: bool
+) -> Complexity:
+    """`complexity` for layers that have been selected already. The L2 term covers these, or the `whole` network."""
+    examples = iter(examples)
+    with evaluating(network), _state_restored(network), torch.compiler.set_stance("force_eager"):
+        totals, call = {}, None
+        if first := next(examples, None):
+            call = first[0].rows(slice(2)).map(Tensor.clone)  # gives the convolutions their input sizes
+            totals = output_measures(network, chain([first], examples))
+        norms = measure_layers(network, selected, call)
         chosen = (layer.weight for layer in selected if not layer.operator.is_diagonal)
-        weights = map(gathered, penalized_weights(part)) if whole else chosen
+        weights = map(gathered, penalized_weights(network)) if whole else chosen
         totals["l2"] = sum((widened(euclidean_norm(weight)).square().cpu() for weight in weights), torch.zeros(()))
     totals["stable_rank"] = measures.stable_rank(norms)
     totals |= {f"log10_product_{norm}": measures.log10_product(norms, p) for norm, p in NORMS.items()}
@@ -85,20 +96,27 @@ def measure_part(part: nn.Module, selected: Sequence[Layer], examples: Sequence[
         totals |= {measure.__name__: measure(norms, gamma) for measure in _OVER_MARGIN}
 
     numbers = {name: total.item() for name, total in totals.items()}
-    numbers["log10_vc"] = measures.log10_vc(sum(parameter.numel() for parameter in part.parameters()))
+    numbers["log10_vc"] = measures.log10_vc(sum(parameter.numel() for parameter in network.parameters()))
     by_layer = {norm: dict(zip(norms.names, getattr(norms, norm).tolist(), strict=True)) for norm in NORMS}
     return Complexity(numbers, by_layer)
 
 
 @contextmanager
-def _buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Let the model work on copies of its buffers: some, such as a quantizer's, change in eval mode too."""
-    originals = [(buffers, dict(buffers)) for buffers in map(own_buffers, model.modules()) if buffers]
+def _state_restored(model: nn.Module) -> Iterator[None]:
+    """Undo what a forward pass does to the modules' buffers and attributes, which may change in eval mode too.
+
+    Both are restored, since they may depend on each other, as a cached table and its length do.
+    """
+    # A lazy module must keep what its first call sets. TorchScript stores its state outside Python.
+    modules = [each for each in model.modules() if not isinstance(each, LazyModuleMixin | torch.jit.ScriptModule)]
+    originals = [(table, dict(table)) for module in modules for table in (vars(module), own_buffers(module))]
     with torch.inference_mode(False):
-        for buffers, original in originals:
-            buffers.update({name: buffer.clone() for name, buffer in original.items() if buffer is not None})
+        for buffers in map(own_buffers, modules):
+            buffers.update({name: buffer.clone() for name, buffer in buffers.items() if buffer is not None})
     try:
         yield
     finally:
-        for buffers, original in originals:
-            buffers.update(original)
+        for table, original in originals:
+            table.update(original)
+            for name in table.keys() - original.keys():
+                del table[name]

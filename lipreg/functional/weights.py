@@ -14,7 +14,9 @@ from lipreg.functional._tensors import precise, sum_of_squares
 from lipreg.layers import Layer, Selectors, all_layers, evaluating, find_layers, left_out, sized_operators
 from lipreg.norms import Operator, estimate_l2
 
-_AT_ONCE = 2**24  # weights that are held together: layers share calls, but a sharded model is never gathered whole
+# Layers are measured in groups of about this many entries. A group shares its Lanczos calls, and the limit keeps a
+# sharded model from being gathered whole.
+_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
@@ -62,36 +64,36 @@ def weight_norms(model: nn.Module, example_input: Any = None, layers: Selectors 
     return measure_layers(model, selected, example_input)
 
 
-def select_layers(model: nn.Module, part: nn.Module, layers: Selectors | None) -> list[Layer]:
-    """The selected, measurable layers within a part of the model, under the names that they have in the whole."""
-    members = set(part.modules())
+def select_layers(model: nn.Module, network: nn.Module, layers: Selectors | None) -> list[Layer]:
+    """The selected, measurable layers of a submodule, under the names that they have in `model`."""
+    members = set(network.modules())
     found = [layer for layer in find_layers(model, layers) if members.intersection(layer.users)]
     refused = _refusals(found)
     if len(found) == len(refused):
         reason = "it has no dense, convolution, recurrent, attention or BatchNorm layer"
         reason = next(iter(refused.values()), reason + (" that `layers` selects" if layers else ""))
-        raise ValueError(f"There is nothing to measure in {type(part).__name__}: {reason}.")
+        raise ValueError(f"There is nothing to measure in {type(network).__name__}: {reason}.")
     return [layer for layer in found if layer.name not in refused]
 
 
-def omissions(part: nn.Module, selected: Sequence[Layer]) -> str:
-    """The part's other weights, under their names in the part, and why each is left out."""
-    measured, known = {(layer.module, layer.attribute, layer.third) for layer in selected}, all_layers(part)
+def omissions(network: nn.Module, selected: Sequence[Layer]) -> str:
+    """The names of the network's weights that are not selected, and why each is left out."""
+    measured, known = {(layer.module, layer.attribute, layer.third) for layer in selected}, all_layers(network)
     kept = [layer for layer in known if (layer.module, layer.attribute, layer.third) in measured]
-    return left_out(part, kept, _refusals(known))
+    return left_out(network, kept, _refusals(known))
 
 
-def warn_of_omissions(name: str, part: nn.Module, selected: Sequence[Layer], layers: Selectors | None) -> None:
-    """Warn the caller of the function of this name, unless the choice of layers was theirs."""
-    if layers is None and (others := omissions(part, selected)):
+def warn_of_omissions(name: str, network: nn.Module, selected: Sequence[Layer], layers: Selectors | None) -> None:
+    """Warn that the function called `name` leaves weights out, unless its caller chose the `layers`."""
+    if layers is None and (others := omissions(network, selected)):
         warnings.warn(f"{name} leaves out of the layers' norms: {others}.", stacklevel=3)
 
 
 def _refusals(layers: Sequence[Layer]) -> dict[str, str]:
-    """Why no real matrix can be had of a layer, such as a complex one, by its name."""
+    """The names of the layers that have no real matrix to measure, such as complex ones, each with the reason."""
     reasons = {}
     for layer in layers:
-        if obstacle := layer.obstacle():  # reading each of the others would gather a sharded model once more
+        if obstacle := layer.obstacle():  # only these are read, since reading a sharded weight gathers it
             try:
                 with evaluating(layer.module):
                     _ = layer.weight

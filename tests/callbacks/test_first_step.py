@@ -4,10 +4,11 @@ import lightning as L
 import pytest
 import torch
 from monitoring import Model, X, Y, expected, fit, loader, trainer
+from ranks import on_two_ranks
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lipreg import ComplexityMonitor
+from lipreg import ComplexityMonitor, Penalty
 
 ROWS, CONDITIONS = X.flatten(1), X[:, :, 0].sin()
 pytestmark = pytest.mark.filterwarnings("error:ComplexityMonitor (logs only|leaves out the Jacobian)")
@@ -97,6 +98,41 @@ def test_a_normalization_in_the_step_is_kept_and_an_augmentation_is_not():
     assert_measures(values, net, ROWS, labelled=True)
 
 
+class Preparing(Stepping):
+    """Has a `forward`, so the monitor measures the LightningModule itself, which the step is given."""
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, batch_idx):
+        return self.step(self, batch[0]).square().mean()
+
+
+@pytest.mark.parametrize("penalty_at", [None, 0, 1])
+@pytest.mark.parametrize(
+    "step", [lambda model, x: model.forward(x / 255), lambda model, x: model(x.div_(255))], ids=["forward", "in place"]
+)
+def test_a_normalization_that_a_hook_alone_would_miss(step, penalty_at):
+    model, pixels = Preparing(nn.Sequential(nn.Linear(8, 3), nn.Tanh()), step), 100 + 30 * ROWS
+    callbacks = [ComplexityMonitor()]
+    if penalty_at is not None:  # it wraps `forward` too
+        callbacks.insert(penalty_at, Penalty(jacobian=0.1))
+    (runner := trainer(*callbacks, max_epochs=1)).fit(model, DataLoader(TensorDataset(pixels, Y), 8))
+    assert_measures(runner.logger.last(), model.net, pixels[:8] / 255, labelled=False)
+    assert "forward" not in vars(model)
+
+
+def test_the_call_by_which_ddp_runs_the_step_is_not_taken_for_the_models():
+    def measure():
+        model = Preparing(nn.Linear(8, 3), lambda model, x: model.net(x))
+        runner = trainer(ComplexityMonitor(), max_epochs=1, devices=2, strategy="ddp")
+        runner.fit(model, DataLoader(TensorDataset(ROWS, Y), 8))
+        return runner.callback_metrics["complexity/jacobian"].item(), model.net.weight.square().sum().item()
+
+    for jacobian, squares in on_two_ranks(measure):
+        assert jacobian == pytest.approx(squares)
+
+
 def test_a_model_that_returns_its_loss_when_given_the_targets():
     class WithLoss(nn.Linear):
         def forward(self, x, y=None):
@@ -151,9 +187,18 @@ def test_integers_that_meet_no_embedding_get_all_but_the_jacobian():
         def forward(self, x):
             return super().forward(nn.functional.one_hot(x, 3).float())
 
-    with pytest.warns(UserWarning, match="integer inputs have no Jacobian"):
+    with pytest.warns(UserWarning, match="leaves out the Jacobian term.*holds integers"):
         values = measured(OneHot(3, 3), lambda net, batch: net(batch[0]), Y, Y)
     assert "complexity/margin" in values
+    assert "complexity/jacobian" not in values
+
+
+def test_a_backbone_under_no_grad_gets_all_but_the_jacobian():
+    net = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 3))
+    net[0].forward = torch.no_grad()(net[0].forward)
+    with pytest.warns(UserWarning, match="leaves out the Jacobian term.*no_grad"):
+        values = measured(net, lambda net, batch: net(batch[0]), ROWS, Y)
+    assert values["complexity/lcnn"] == pytest.approx(net(ROWS).square().sum().item() / len(ROWS))
     assert "complexity/jacobian" not in values
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from monitoring import Model, OtherPackage, X, Y, expected, fit, loader, trainer
@@ -107,6 +107,13 @@ def test_checkpoints_and_early_stopping_can_monitor_a_total(options):
     saved = Model()
     saved.load_state_dict(torch.load(best.best_model_path, weights_only=True)["state_dict"])
     assert best.best_model_score.item() == pytest.approx(complexity(saved).totals["l2"])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_weight_averaging_does_not_change_what_is_measured(order):
+    runner = trainer(*[ComplexityMonitor(), EMAWeightAveraging()][::order], max_epochs=1)
+    runner.fit(Model(), loader(), loader())
+    assert runner.logger.last() == fit(Model(), max_epochs=1).last()
 
 
 def test_a_resumed_run_logs_the_same_values():

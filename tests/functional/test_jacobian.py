@@ -109,6 +109,8 @@ def test_bad_arguments_are_named():
         jacobian_penalty(2 * x, x.long())
     with pytest.raises(TypeError, match="tuple have no Jacobian"):
         jacobian_forward(nn.Identity(), (x, x))
+    with pytest.raises(TypeError, match=r"No gradient reaches the inputs.*no_grad"):
+        jacobian_forward(lambda inputs: inputs.detach() * x, x.detach())
     with pytest.raises(ValueError, match="requires_grad_"):
         jacobian_penalty(2 * x, x.detach())
     for projections in (0, 1.5):
@@ -178,6 +180,24 @@ def test_a_recurrent_layer_leaves_the_precision_switches_alone(monkeypatch):
     value = jacobian_forward(model, x, 3)[1]
     torch.testing.assert_close(value, by_loop(model, x))
     assert seen[:2] == [(False, "ieee"), (True, "ieee")]
+
+
+def test_it_can_be_called_from_a_compiled_step():
+    model = network()
+    step = torch.compile(lambda x: 2 * jacobian_forward(model, x, 3)[1], backend="eager")
+    for x in (batch(), batch(3)):
+        torch.testing.assert_close(gradients(step(x), model), gradients(2 * by_loop(model, x), model))
+
+
+def test_measuring_keeps_no_matrix_of_attention_weights():
+    model, x, shapes = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(), torch.randn(2, 7, 4), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.append(each.shape) or each, lambda each: each)
+    with torch.no_grad(), hooks:
+        value = jacobian_forward(model, x, 28)[1]
+    assert shapes
+    assert not any(shape[-2:] == (7, 7) for shape in shapes)
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(value, by_loop(model, x))
 
 
 def test_several_tensors_count_as_one_input():

@@ -1,4 +1,5 @@
 import math
+import weakref
 from itertools import pairwise
 
 import numpy as np
@@ -171,6 +172,44 @@ def test_a_weight_that_a_hook_recomputes_is_read_afresh():
     layer = prune.identity(nn.Linear(3, 3), "weight")
     layer.weight_orig.data *= 5
     assert complexity(layer).norms["l2"][""] == pytest.approx(torch.linalg.matrix_norm(layer.weight_orig, 2).item())
+
+
+def test_a_cache_and_its_length_are_both_left_as_they_were():
+    class Cached(nn.Linear):
+        length = 0
+
+        def forward(self, x):
+            if len(x) > self.length:
+                self.length = len(x)
+                self.register_buffer("positions", torch.arange(len(x))[:, None])
+            return super().forward(x + self.positions[: len(x)])
+
+    model, x = Cached(2, 2), torch.randn(8, 2)
+    complexity(model, [x])
+    assert (model.length, list(model.buffers())) == (0, [])
+    model(x[:3])
+    complexity(model, [x])
+    assert model.length == len(model.positions) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.jit.script|leaves out)")
+def test_scripted_and_lazy_parts():
+    model, x = nn.Sequential(torch.jit.script(nn.BatchNorm1d(2)), nn.LazyLinear(3)), torch.randn(4, 2)
+    assert complexity(model, [x]).totals["lcnn"] == pytest.approx(model.eval()(x).square().sum().item() / 4)
+    assert model[1].in_features == 2
+
+
+def test_batches_are_not_held_all_at_once_and_one_batch_is_not_taken_for_many():
+    def batches():
+        for _ in range(8):
+            made.append(weakref.ref(x := torch.ones(4, 2)))
+            assert sum(each() is not None for each in made) <= 3
+            yield x
+
+    model, made = nn.Linear(2, 2).requires_grad_(False), []
+    assert complexity(model, batches()).totals["lcnn"] == pytest.approx(model(torch.ones(2)).square().sum().item())
+    with pytest.raises(TypeError, match=r"Pass one batch as `\[batch\]`"):
+        complexity(model, torch.ones(4, 2))
 
 
 def test_a_device_without_float64_is_never_asked_for_it():
