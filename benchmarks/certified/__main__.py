@@ -44,12 +44,18 @@ def measure(row: Row, contenders: Sequence[str], seeds: int, score: Callable[[Ru
     return outcomes
 
 
-def trainer(data_dir: str) -> Callable[[Run], Score]:
+def trainer(data_dir: str, cifar10: str = "cifar10") -> Callable[[Run], Score]:
     """`train`, on data that is read once, and only if a run needs it."""
 
     @cache
     def source(name: str, batch_size: int) -> NoisyDataModule:
-        return NoisyDataModule(name, batch_size=batch_size, val_split=VALIDATION_SHARE, data_dir=data_dir)
+        return NoisyDataModule(
+            cifar10 if name == "cifar10" else name,
+            batch_size=batch_size,
+            val_split=VALIDATION_SHARE,
+            augment=name == "cifar10",
+            data_dir=data_dir,
+        )
 
     def train_and_log(run: Run) -> Score:
         score = train(run, source(run.source, run.batch_size).variant(noise=0.0, seed=run.seed))
@@ -69,6 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--data-dir", default="~/.cache/lipreg", help="where the data sets are, or are downloaded to")
+    parser.add_argument("--cifar10", default="cifar10", metavar="FILE", help="all of CIFAR-10, as an .npz file")
     parser.add_argument(
         "--out", type=Path, default="runs/certified", help="for the plot, and for results.json, whose runs are reused"
     )
@@ -83,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"cannot resume from {arguments.out}: {error}")
 
     torch.set_num_threads(1)  # times are CPU seconds of one thread
-    train_run, measured = trainer(arguments.data_dir), {}
+    train_run, measured = trainer(arguments.data_dir, arguments.cifar10), {}
     for name in arguments.rows:
         measured[name] = measure(
             ROWS[name], arguments.contenders, arguments.seeds, lambda run: results.score(run, train_run)

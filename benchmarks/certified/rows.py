@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from benchmarks.certified.training import Setting
+from benchmarks.certified.training import Hidden, Setting
 
 
 class Row(NamedTuple):
@@ -10,7 +10,7 @@ class Row(NamedTuple):
     radius: float
     target: float  # certified accuracy on the test set
     minutes: float  # of CPU time, for one of lipreg's runs
-    hidden: tuple[int, ...]
+    hidden: Hidden
     epochs: int
     grid: tuple[Setting, ...]
     batch_size: int = 1024

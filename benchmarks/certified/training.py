@@ -15,10 +15,12 @@ from torch.optim import Optimizer
 from lipreg import NoisyDataModule, certify
 from lipreg.constraints import project_after_step
 from lipreg.functional import margin_loss
-from lipreg.models import MLP, GroupSort
+from lipreg.models import MLP, GroupSort, PatchCNN
 from lipreg.models.optimizers import OptimizerName, build_optimizer
 
 PIXEL_RANGE = 2  # the data's pixels run from -1 to 1, and published radii are for pixels from 0 to 1
+
+Hidden = tuple[int | tuple[int, int, int], ...]  # the stages of a `PatchCNN`, if any, and then the dense layers' widths
 
 
 class Setting(NamedTuple):
@@ -39,7 +41,7 @@ class Run(NamedTuple):
     contender: str
     source: str
     radius: float
-    hidden: tuple[int, ...]
+    hidden: Hidden
     epochs: float
     batch_size: int
     setting: Setting
@@ -64,6 +66,8 @@ def as_torchlip(layer: nn.Module) -> nn.Module:
 
     if isinstance(layer, nn.Linear):
         return torchlip.SpectralLinear(layer.in_features, layer.out_features)
+    if isinstance(layer, nn.Conv2d):
+        return torchlip.SpectralConv2d(layer.in_channels, layer.out_channels, layer.kernel_size, layer.stride)
     return torchlip.GroupSort2() if isinstance(layer, GroupSort) else layer
 
 
@@ -85,15 +89,26 @@ def _forward(model: nn.Module, x: Tensor, bfloat16: bool) -> Tensor:
             return model(x)
 
 
+def _network(run: Run, data: NoisyDataModule) -> tuple[nn.Module, nn.Module, nn.Module]:
+    """The contender's model, the part of it to constrain, and its head."""
+    convert, widths = CONTENDERS[run.contender].convert, [each for each in run.hidden if isinstance(each, int)]
+    model: MLP | PatchCNN
+    if stages := [each for each in run.hidden if not isinstance(each, int)]:
+        model = PatchCNN(data.input_shape, data.num_classes, stages, widths)
+        *layers, head = *model.get_submodule("network.body").children(), model.get_submodule("network.head")
+    else:
+        model = MLP(data.input_shape, data.num_classes, widths, activation="groupsort", center=True)
+        *layers, head = model.network.children()
+    body, head = nn.Sequential(*map(convert, layers)), head if run.setting.radius else convert(head)
+    model.network = nn.Sequential(body, head)
+    return model, body if run.setting.radius else model, head
+
+
 def train(run: Run, data: NoisyDataModule) -> Score:
     """Train one network and score it. One that diverges scores 0."""
     torch.manual_seed(run.seed)
     contender, setting = CONTENDERS[run.contender], run.setting
-    mlp = MLP(data.input_shape, data.num_classes, run.hidden, activation="groupsort", center=True)
-    plain = list(mlp.network.children())
-    end = -1 if setting.radius else len(plain)
-    constrained = nn.Sequential(*map(contender.convert, plain[:end]))
-    model = nn.Sequential(*constrained, *plain[end:])
+    model, constrained, head = _network(run, data)
     loader = data.train_dataloader()
     steps = max(1, round(run.epochs * len(loader)))
     optimizer = build_optimizer(setting.optimizer, model, setting.lr, weight_decay=0.0, fused=True)
@@ -106,7 +121,7 @@ def train(run: Run, data: NoisyDataModule) -> Score:
             optimizer.zero_grad()
             logits = _forward(model, x, run.bfloat16)
             if radius:
-                margin_loss(logits, y, model[-1].get_parameter("weight"), radius, temperature).backward()
+                margin_loss(logits, y, head.get_parameter("weight"), radius, temperature).backward()
             else:
                 cross_entropy(logits / temperature, y).backward()
             optimizer.step()
@@ -116,6 +131,6 @@ def train(run: Run, data: NoisyDataModule) -> Score:
 
     if not all(weight.isfinite().all() for weight in model.parameters()):
         return Score(0.0, 0.0, 0.0, seconds)
-    validation, test = (certify(model, [split[:]], p=2) for split in (data.val, data.test))
+    validation, test = (certify(model, loader, p=2) for loader in (data.val_dataloader(), data.test_dataloader()))
     radius = PIXEL_RANGE * run.radius
     return Score(validation.accuracy(radius), test.accuracy(0), test.accuracy(radius), seconds)

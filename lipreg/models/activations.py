@@ -42,3 +42,24 @@ class GroupSort(nn.Module):
     def extra_repr(self) -> str:
         """Show the group size when the module is printed."""
         return f"group_size={self.group_size}"
+
+
+class HalfAbs(nn.Module):
+    """Take the absolute value of every other feature or channel, starting with the first.
+
+    Between orthogonal layers it can do all that sorting pairs does, since that is this function in a basis turned by
+    45 degrees. It keeps the gradient's norm too, and is several times faster than `GroupSort`.
+
+    Examples:
+        >>> HalfAbs()(torch.tensor([[-1.0, -2.0, 3.0, 4.0]]))
+        tensor([[ 1., -2.,  3.,  4.]])
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Act along axis 1 of a `(batch, features, ...)` tensor."""
+        slopes = (torch.arange(x.shape[1], device=x.device) % 2 * 2 - 1).to(x.dtype)  # below zero: -1, 1, -1, ...
+        # An exported graph has the PReLU, which `lipschitz_bound` knows. Its backward pass is slow on a CPU.
+        if torch.compiler.is_exporting():
+            return nn.functional.prelu(x, slopes)
+        signs = x.new_ones(()).copysign(x.detach())
+        return x * signs.maximum(slopes.view(-1, *[1] * (x.ndim - 2)))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict, Unpack, get_args, get_origin
+from typing import Any, ClassVar, Literal, TypedDict, Unpack, get_args, get_origin
 
 import numpy as np
 import torch
@@ -250,6 +250,8 @@ class Architecture(Classifier):
     With ``num_classes=None`` it has one output and trains as a `Regressor` does.
     """
 
+    prefers_channels_last: ClassVar[bool] = False
+
     def __init__(
         self,
         network: nn.Module,
@@ -262,6 +264,13 @@ class Architecture(Classifier):
         self.example_input_array = torch.zeros(2, *input_shape)
         if num_classes is None:
             self.objective = SquaredError()
+
+    @override
+    def forward(self, x: Tensor) -> Tensor:
+        """On a CPU, convolutions run about a fifth faster on images whose channels lie last in memory."""
+        if self.prefers_channels_last and x.is_cpu and x.ndim == 4 and not torch.compiler.is_exporting():
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1)  # `memory_format=` would fail under `torch.vmap`
+        return self.network(x)
 
 
 def _check(options: TrainingOptions) -> None:

@@ -1,5 +1,7 @@
 """Centring a network's input."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +15,7 @@ class Center(nn.Module):
     shrink the large mean that images share, and learn faster without it.
 
     Args:
-        features: The size of axis 1 of the `(batch, features)` input.
+        features: The number of features of one sample, or its shape.
 
     Examples:
         >>> Center(2)(torch.tensor([[1.0, 10.0], [3.0, 10.0]]))
@@ -24,15 +26,17 @@ class Center(nn.Module):
     mean: Tensor
     count: Tensor
 
-    def __init__(self, features: int) -> None:
+    def __init__(self, features: int | Sequence[int]) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(whole_number("features", features)))
+        shape = features if isinstance(features, Sequence) else [features]
+        self.register_buffer("mean", torch.zeros([whole_number("features", size) for size in shape]))
         self.register_buffer("count", torch.tensor(0))
 
     def forward(self, x: Tensor) -> Tensor:
         """In training mode, add the batch to the mean first."""
         if x.shape[1:] != self.mean.shape:
-            raise ValueError(f"Center needs a (batch, {len(self.mean)}) input, got shape {tuple(x.shape)}.")
+            sizes = ", ".join(map(str, self.mean.shape))
+            raise ValueError(f"Center needs a (batch, {sizes}) input, got shape {tuple(x.shape)}.")
         if self.training and len(x):
             self.count += len(x)
             self.mean += (x.detach().mean(0) - self.mean) * (len(x) / self.count)

@@ -28,6 +28,7 @@ class PooledCNN(Architecture):
     groups: ClassVar[Sequence[Sequence[int]]]
     dense: ClassVar[Sequence[int]] = (512, 512)
     lr = 1e-4
+    prefers_channels_last = True
 
     def __init__(
         self,

@@ -54,6 +54,7 @@ class WideResNet(Architecture):
     weight_decay = 1e-4
     milestones = (60, 120, 160)
     gamma = 0.2
+    prefers_channels_last = True
 
     def __init__(
         self,
