@@ -1,7 +1,7 @@
 """Following a matrix's leading directions closely enough to clip them all.
 
 An update raises few singular values by much, so a large matrix is clipped within a block of directions that follows the
-weight. Audits set the size of that block, and clip exactly when too much has been missed.
+weight. Audits set the size of that block, and clip more widely when too much has been missed.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .clipping import clip_exactly_, clip_leading_, clip_whole_
+from .clipping import clip_exactly_, clip_within_
 from .lanczos import noise
 from .operators import Dense
 from .precision import at_least_single
@@ -20,6 +20,9 @@ from .trackers import IterativeTracker
 
 _FEW_ROWS = 64  # up to here, clipping the whole matrix costs no more than a block does
 _ROWS_PER_STEP = 4  # the block's size, for each Lanczos step that the pace allows
+_FEW_DIRECTIONS = 32  # up to here, the number of calls matters more than their size
+_FIRST_CATCH_UP = 32  # the size of the first block that is tried on an excess which an audit has found
+_ROWS_PER_CATCH_UP = 12  # with fewer rows for each one of that block, the exact clip is as quick
 _TOLERATED = 0.01  # an audit leaves an excess of this share alone
 
 
@@ -34,15 +37,16 @@ class BlockTracker(IterativeTracker):
         """Clip after an update. Return how much was taken from each weight, which is NaN for one that is not finite."""
         cls.estimates(trackers, weights)  # starting one resets the pace, which must not happen within an audit
         taken: dict[int, Tensor] = {}
-        by_shape = defaultdict(list)  # matrices share calls if they have as many rows or, if large, as large a block
+        by_size = defaultdict(list)  # matrices share calls if they are clipped in as many directions, or in few
         for index, (tracker, weight) in enumerate(zip(trackers, weights, strict=True)):
             rows = min(tracker.operator.output_dimension(weight), tracker.operator.input_dimension(weight))
-            by_shape[(rows, 0) if rows <= _FEW_ROWS else (0, tracker._fit_block(weight, rows))].append(index)
-        for (_, block_size), indices in by_shape.items():
-            limits, blocks = torch.stack([bounds[i] for i in indices]), [trackers[i].block for i in indices]
+            directions = rows if rows <= _FEW_ROWS else 2 * tracker._fit_block(weight, rows)
+            by_size[max(directions, _FEW_DIRECTIONS)].append(index)
+        for indices in by_size.values():
             with ExitStack() as edits:
                 matrices = [edits.enter_context(trackers[i].operator.editing(weights[i])) for i in indices]
-                amounts = clip_leading_(matrices, blocks, limits) if block_size else clip_whole_(matrices, limits)  # type: ignore[arg-type]
+                limits = bounds if len(by_size) == 1 else torch.stack([bounds[i] for i in indices])
+                amounts = clip_within_(matrices, [trackers[i].block for i in indices], limits)
             taken.update(zip(indices, amounts.unbind(), strict=True))
         amounts = torch.stack([taken[index] for index in range(len(weights))])
         paces = {index: tracker.pace for index, tracker in enumerate(trackers) if tracker.block is not None}
@@ -53,8 +57,24 @@ class BlockTracker(IterativeTracker):
             for index, (norm, bound, amount) in zip(due, table, strict=True):
                 trackers[index].pace.adjust(miss=norm / bound - 1, drift=amount / 10, sample=[])
                 if norm / bound - 1 > _TOLERATED:
-                    trackers[index].clip_exactly_(weights[index], bound)
+                    trackers[index]._catch_up_(weights[index], bound)
         return amounts
+
+    def _catch_up_(self, weight: Tensor, bound: float) -> None:
+        """Clip within ever larger blocks until an audit is content, or exactly once that would cost no more."""
+        block, rows = self.block, min(self.operator.output_dimension(weight), self.operator.input_dimension(weight))
+        assert block is not None
+        size, kept = max(_FIRST_CATCH_UP, len(block)), len(block)
+        while size * _ROWS_PER_CATCH_UP <= rows:
+            block = _resized(block, size, rows, weight)
+            with self.operator.editing(weight) as matrix:
+                for _ in range(2):  # the first round turns the new, random rows towards the excess
+                    clip_within_([matrix], [block], block.new_tensor([bound]))
+            if self.audit([self], [weight]).item() / bound - 1 <= _TOLERATED:
+                self.block = block[:kept].clone()
+                return
+            size *= 2
+        self.clip_exactly_(weight, bound)
 
     def clip_exactly_(self, weight: Tensor, bound: float) -> float:
         with self.operator.editing(weight) as matrix:
@@ -72,14 +92,19 @@ class BlockTracker(IterativeTracker):
             self.block = None if block is None else block.to(at_least_single(weight.dtype)).to(weight.device, copy=True)
 
     def _fit_block(self, weight: Tensor, rows: int) -> int:
-        """Grow the block with random rows, or cut it, to the size that the pace calls for. Return that size."""
+        """Give the block the size that the pace calls for, and return that size."""
         if weight.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "l2 clipping of a wide layer adapts its effort as it goes, so no CUDA graph can hold it."
             )
         size = min(_ROWS_PER_STEP * max(2, self.steps), rows // 2)
         if self.block is None or len(self.block) != size:
-            spanning = noise(size * rows, weight).view(size, rows)
-            spanning = spanning if self.block is None else torch.cat([self.block, spanning])[:size]
-            self.block = torch.linalg.qr(spanning.T).Q.T.contiguous()
+            self.block = _resized(self.block, size, rows, weight)
         return size
+
+
+def _resized(block: Tensor | None, size: int, rows: int, weight: Tensor) -> Tensor:
+    """The block cut to this size, or filled up with random rows."""
+    spanning = noise(size * rows, weight).view(size, rows)
+    spanning = spanning if block is None else torch.cat([block, spanning])[:size]
+    return torch.linalg.qr(spanning.T).Q.T.contiguous()

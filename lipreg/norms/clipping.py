@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.linalg import cholesky_ex, matrix_norm, solve_triangular
 
-from .kernels import largest_entry
+from .kernels import largest_entry, scale_, times
 from .precision import widened
 
 
@@ -33,43 +33,42 @@ def clip_exactly_(matrix: Tensor, bound: float) -> float:
     return size
 
 
-def clip_whole_(matrices: Sequence[Tensor], bounds: Tensor) -> Tensor:
-    """Clip matrices that have the same, small number of rows. Return what `clip_leading_` does."""
-    shrink, _, levels = _shrinkers(matrices, bounds)
-    for matrix, each, factor in zip(matrices, shrink, (bounds / levels).nan_to_num_(1), strict=True):
-        matrix.sub_(each @ matrix).mul_(factor)  # under TF32, a product with I - S would round the whole weight
-    return matrix_norm(shrink)
-
-
-def clip_leading_(matrices: Sequence[Tensor], blocks: Sequence[Tensor], bounds: Tensor) -> Tensor:
+def clip_within_(matrices: Sequence[Tensor], blocks: Sequence[Tensor | None], bounds: Tensor) -> Tensor:
     """Clip each matrix within the span of its block and of that block's product with ``W W^T``.
 
     Args:
-        blocks: For each matrix, the same number of orthonormal rows. They move on towards what exceeded the bound.
+        blocks: For each matrix, orthonormal rows, which move on towards the directions that exceeded the bound. With
+            None the whole matrix is clipped, which suits one of few rows.
 
     Returns:
         For each matrix, the Frobenius norm of ``S``: how much was taken away.
     """
-    count = len(blocks[0])
-    bases, parts = [], []
-    for matrix, block in zip(matrices, blocks, strict=True):
-        known = block @ matrix
-        further = (known / largest_entry(known)) @ matrix.T
-        new = torch.linalg.qr(torch.cat([block, further / largest_entry(further)]).T).Q.T[count:]
-        bases.append(torch.cat([block, new]))
-        parts.append(torch.cat([known, new @ matrix]))
+    bases, parts = zip(*map(_subspace, matrices, blocks), strict=True)
     shrink, preference, levels = _shrinkers(parts, bounds)
-    turns = torch.linalg.qr(preference[:, :, :count]).Q.mT
-    for matrix, block, basis, part, each, turn, factor in zip(
-        matrices, blocks, bases, parts, shrink, turns, (bounds / levels).nan_to_num_(1), strict=True
-    ):
+    if count := max(0 if block is None else len(block) for block in blocks):
+        turns = torch.linalg.qr(preference[:, :, :count]).Q.mT
+    for index, (matrix, block, basis, part) in enumerate(zip(matrices, blocks, bases, parts, strict=True)):
+        each = shrink[index, : len(part), : len(part)]
+        if block is None:
+            matrix.sub_(each @ matrix)  # under TF32, a product with I - S would round the whole weight
+            continue
         if matrix.stride(0) == 1:
             matrix.T.addmm_(part.T, each @ basis, alpha=-1)
         else:
             matrix.addmm_((each @ basis).T, part, alpha=-1)
-        matrix.mul_(factor)
-        torch.mm(turn, basis, out=block)
+        torch.mm(turns[index, : len(block), : len(part)], basis, out=block)
+    scale_(matrices, (bounds / levels).nan_to_num_(1))
     return matrix_norm(shrink)
+
+
+def _subspace(matrix: Tensor, block: Tensor | None) -> tuple[Tensor | None, Tensor]:
+    """An orthonormal basis that has the block's rows and as many more, and its product with the matrix."""
+    if block is None:
+        return None, matrix
+    known = times(block, matrix)
+    further = times(known / largest_entry(known), matrix.T)
+    new = torch.linalg.qr(torch.cat([block, further / largest_entry(further)]).T).Q.T[len(block) :]
+    return torch.cat([block, new]), torch.cat([known, times(new, matrix)])
 
 
 def _shrinkers(parts: Sequence[Tensor], bounds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -83,7 +82,9 @@ def _shrinkers(parts: Sequence[Tensor], bounds: Tensor) -> tuple[Tensor, Tensor,
     eps = torch.finfo(bounds.dtype).eps
     resolution, reach = eps**0.4, eps**-0.35  # in float32, 0.2% and 265 times the bound
     scales = torch.stack([largest_entry(part) for part in parts]).flatten()
-    grams = torch.stack([(unit := part / scale) @ unit.T for part, scale in zip(parts, scales, strict=True)])
+    grams = scales.new_zeros(len(parts), *[max(map(len, parts))] * 2)  # a smaller part is as if it had rows of zeros
+    for gram, part, scale in zip(grams, parts, scales, strict=True):
+        gram[: len(part), : len(part)] = (unit := part / scale) @ unit.T
     sizes = grams.diagonal(dim1=1, dim2=2).sum(1).sqrt() * scales
     levels = bounds.maximum(sizes / reach)
     grams *= (scales / levels).square()[:, None, None]

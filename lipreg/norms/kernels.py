@@ -2,17 +2,20 @@
 
 import math
 import threading
+from collections.abc import Sequence
 from functools import cache, reduce
 
 import torch
 from torch import Tensor
+
+from lipreg.internals.torch import foreach_mul_
 
 from .precision import at_least_single
 
 _SMALL = 2**15  # elements below which the number of calls matters more than the memory that they touch
 _CHUNK = 2**20  # elements whose absolute values are still in the CPU's cache when they are summed
 _BANDS = 8
-_BANDED = 2**19  # elements from which a matrix-vector product gains from every core
+_BANDED = 2**19  # elements from which a product with a few vectors gains from every core
 
 
 def absolute_sums(blocks: Tensor, rows: bool, tap_axes: int = 0) -> Tensor:
@@ -36,18 +39,32 @@ def absolute_sums(blocks: Tensor, rows: bool, tap_axes: int = 0) -> Tensor:
     return sums.sum(taps, keepdim=True) if taps and not rows else sums
 
 
-def matrix_vector(matrix: Tensor, v: Tensor) -> Tensor:
-    """``matrix @ v``."""
-    if (bands := _bands(matrix)) is None:
-        return matrix.mv(v)
-    return v.expand(len(bands), 1, -1).bmm(bands.mT).view(-1)
+def times(rows: Tensor, matrix: Tensor) -> Tensor:
+    """``rows @ matrix``, for one vector or a few.
+
+    On some CPUs MKL gives so thin a product one core, and a batch all of them. So a large matrix is cut into bands,
+    each of which is one stretch of memory.
+    """
+    if matrix.numel() < _BANDED or not matrix.is_cpu:
+        return matrix.t().mv(rows) if rows.ndim == 1 else rows.mm(matrix)
+    by_columns = matrix.stride(0) == 1
+    stored, flat = matrix.T if by_columns else matrix, rows.reshape(-1, len(matrix))
+    bands = stored.unflatten(0, (math.gcd(len(stored), _BANDS), -1))
+    if by_columns:
+        product = flat.expand(len(bands), -1, -1).bmm(bands.mT).transpose(0, 1)
+    else:
+        product = flat.unflatten(1, bands.shape[:2]).transpose(0, 1).bmm(bands).sum(0)
+    return product.reshape(*rows.shape[:-1], -1)
 
 
-def vector_matrix(u: Tensor, matrix: Tensor) -> Tensor:
-    """``u @ matrix``."""
-    if (bands := _bands(matrix)) is None:
-        return matrix.t().mv(u)
-    return u.reshape(len(bands), 1, -1).bmm(bands).sum((0, 1))
+def scale_(tensors: Sequence[Tensor], factors: Tensor) -> None:
+    """Multiply each tensor by its factor. On a CPU, where reading them costs nothing, factors of 1 are skipped."""
+    if not factors.is_cpu:
+        foreach_mul_(tensors, factors.unbind())
+        return
+    for tensor, factor in zip(tensors, factors.tolist(), strict=True):
+        if factor != 1:
+            tensor.mul_(factor)
 
 
 def inner_product(a: Tensor, b: Tensor) -> Tensor:
@@ -78,13 +95,6 @@ def fingerprint(weight: Tensor) -> int:
     sums = torch.cat([bits.sum(0), bits.sum(1)])
     places = torch.arange(1, len(sums) + 1, device=weight.device) * 2654435761
     return int((sums * (places * places | 1)).sum())
-
-
-def _bands(matrix: Tensor) -> Tensor | None:
-    """A large matrix as a batch of bands of rows. On some CPUs MKL gives ``mv`` one core, and a batch all of them."""
-    if matrix.numel() < _BANDED or not matrix.is_cpu:
-        return None
-    return matrix.unflatten(0, (math.gcd(len(matrix), _BANDS), -1))
 
 
 def _absolute(chunk: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from lipreg.internals.torch import AnyBatchNorm, foreach_abs_, foreach_add, foreach_div, foreach_sqrt_
 
-from .kernels import absolute_sums, matrix_vector, vector_matrix
+from .kernels import absolute_sums, times
 from .order import Order, as_order
 from .precision import at_least_single, widened, without_autocast
 from .spectrum import spectral_norm
@@ -196,15 +196,11 @@ class Dense(VectorOperator):
 
     @override
     def apply(self, weight: Tensor, v: Tensor) -> Tensor:
-        if weight.ndim == 2 and self.output_axis:
-            return vector_matrix(v, weight)
-        return matrix_vector(self.matrix(weight), v)
+        return times(v, self.matrix(weight).T)
 
     @override
     def adjoint(self, weight: Tensor, u: Tensor) -> Tensor:
-        if weight.ndim == 2 and self.output_axis:
-            return matrix_vector(weight, u)
-        return vector_matrix(u, self.matrix(weight))
+        return times(u, self.matrix(weight))
 
     @override
     def add_outer_(self, target: Tensor, u: Tensor, v: Tensor, alpha: float = 1) -> None:

@@ -1,5 +1,7 @@
 """How close the true l2 norms stay after each step: by default, with `strict`, and with `method="orthogonal"`."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -146,3 +148,17 @@ def test_under_tf32_clipping_leaves_a_feasible_weight_as_it_is():
     with Rounding():
         optimizer.step()
     assert torch.equal(layer.weight, before)
+
+
+@pytest.mark.parametrize(("rank", "decompositions"), [(24, 0), (400, 1)])
+def test_a_burst_in_many_directions_is_clipped_exactly_only_if_wider_blocks_fail(rank, decompositions):
+    layer = nn.Linear(400, 410, bias=False)
+    project_after_step(layer, optimizer := torch.optim.SGD(layer.parameters(), 1.0), 2, 2, method="clip")
+    layer.weight.grad = torch.randn(410, rank) @ torch.randn(rank, 400) / 100
+    left, values, right = torch.linalg.svd(layer.weight.detach() - layer.weight.grad, full_matrices=False)
+    with mock.patch("torch.linalg.eigh", wraps=torch.linalg.eigh) as eigh:
+        optimizer.step()
+    assert eigh.call_count == decompositions
+    assert torch.linalg.matrix_norm(layer.weight, 2) <= 2 * 1.02
+    if not decompositions:
+        assert (layer.weight - (exact := left * values.clamp(max=2) @ right)).norm() < 0.1 * exact.norm()
