@@ -37,7 +37,8 @@ def measure(row: Row, contenders: Sequence[str], seeds: int, score: Callable[[Ru
     outcomes = {name: Outcome(max(row.grid, key=lambda s: validation[name, s]), [], []) for name in contenders}
     for seed in range(seeds):
         for name, outcome in outcomes.items():
-            outcome.seeds.append(trial(name, outcome.setting, seed))
+            if name == "lipreg" or seed < (row.torchlip_seeds or seeds):
+                outcome.seeds.append(trial(name, outcome.setting, seed))
     for share in (*SHORTER_RUNS, 1.0):
         for name, outcome in outcomes.items():
             outcome.curve.append(trial(name, outcome.setting, share=share))
@@ -53,7 +54,7 @@ def trainer(data_dir: str, cifar10: str = "cifar10") -> Callable[[Run], Score]:
             cifar10 if name == "cifar10" else name,
             batch_size=batch_size,
             val_split=VALIDATION_SHARE,
-            augment=name == "cifar10",
+            augment="flip" if name == "cifar10" else False,
             data_dir=data_dir,
         )
 

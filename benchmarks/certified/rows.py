@@ -15,6 +15,7 @@ class Row(NamedTuple):
     grid: tuple[Setting, ...]
     batch_size: int = 1024
     bfloat16: bool = False  # autocast in training, which is slow on a CPU without bfloat16 instructions
+    torchlip_seeds: int | None = None  # if fewer than lipreg's
 
 
 def _muon(*settings: tuple[float, float, float]) -> tuple[Setting, ...]:
@@ -57,10 +58,12 @@ ROWS = {
         radius=36 / 255,
         target=0.53,
         minutes=30,
-        hidden=(512,) * 3,
-        epochs=80,
-        grid=_muon((0.01, 0.3, 0.08), (0.01, 0.5, 0.12)),
+        hidden=((4, 96, 1), (2, 128, 0), (2, 256, 0), 256),
+        epochs=15,
+        grid=_muon((0.007, 0.42, 0.28), (0.012, 0.42, 0.21)),
+        batch_size=256,
         bfloat16=True,
+        torchlip_seeds=1,
     ),
 }
 # How much of the first row's figure the margin loss brings.

@@ -6,9 +6,12 @@ PADDING = 4
 SHIFTS = 2 * PADDING + 1
 
 
-def draw_moves(count: int, generator: np.random.Generator) -> np.ndarray:
-    """Draw ``(top, left, flip)`` for each of ``count`` images."""
-    return generator.integers(0, (SHIFTS, SHIFTS, 2), (count, 3), dtype=np.uint8)
+def draw_moves(count: int, generator: np.random.Generator, crops: bool = True) -> np.ndarray:
+    """Draw ``(top, left, flip)`` for each of ``count`` images. Without ``crops``, each stays in its place."""
+    moves = generator.integers(0, (SHIFTS, SHIFTS, 2), (count, 3), dtype=np.uint8)
+    if not crops:
+        moves[:, :2] = PADDING
+    return moves
 
 
 def crop_and_flip(images: np.ndarray, moves: np.ndarray) -> np.ndarray:

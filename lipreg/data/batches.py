@@ -35,12 +35,14 @@ class Samples(Dataset[Batch]):
         y: Class indices, or a continuous target.
         pixels: Whether ``x`` runs from 0 to 255, to be scaled to [-1, 1] on the way out.
         augmentation_seed: The seed of the crops and flips in training, or None for none.
+        crops: Whether that augmentation has crops, or only flips.
     """
 
     x: Tensor
     y: Tensor
     pixels: bool = False
     augmentation_seed: int | None = None
+    crops: bool = True
 
     def __len__(self) -> int:
         return len(self.x)
@@ -100,8 +102,9 @@ class TrainingLoader(BatchLoader):
         epoch = getattr(self.sampler, "epoch", 0)
         start = self._resume_from[1] if self._resume_from and self._resume_from[0] == epoch else 0
         self._resume_from = None
-        seed = self.dataset.augmentation_seed
-        moves = None if seed is None else draw_moves(len(self.dataset), Stream.AUGMENTATION.generator(seed, epoch))
+        moves = None
+        if (seed := self.dataset.augmentation_seed) is not None:
+            moves = draw_moves(len(self.dataset), Stream.AUGMENTATION.generator(seed, epoch), self.dataset.crops)
         batches = list(self.batch_sampler)[start : len(self)]
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch + 1)  # for a plain loop, which does not set the epoch as Lightning does

@@ -54,7 +54,8 @@ class NoisyDataModule(LightningDataModule):
         max_train_rows: Train on a random sample of at most this many rows.
         max_eval_rows: Validate and test on random samples of at most this many rows each.
         standardize: Whether rows of features, and a continuous target, get zero mean and unit deviation.
-        augment: Whether training images are cropped and flipped at random. By default only CIFAR's are.
+        augment: Whether training images are cropped and flipped at random, or with ``"flip"`` only flipped. By default
+            CIFAR's are cropped and flipped, and no others.
         eval_batch_size: The samples in a validation or test batch, by default ``batch_size``.
         data_dir: Where named sets are looked for and downloaded to.
 
@@ -106,7 +107,7 @@ class NoisyDataModule(LightningDataModule):
         max_train_rows: int | None = None,
         max_eval_rows: int | None = None,
         standardize: bool = True,
-        augment: bool | None = None,
+        augment: bool | Literal["flip"] | None = None,
         eval_batch_size: int | None = None,
         data_dir: str | os.PathLike = "~/.cache/lipreg",
     ) -> None:
@@ -186,8 +187,8 @@ class NoisyDataModule(LightningDataModule):
         assert self._examples is not None
         augment = self._examples.augment if self.augment is None else self.augment
         if augment and len(self.input_shape) != 3:
-            raise ValueError(f"augment=True needs images, but a sample has shape {self.input_shape}.")
-        samples = replace(self.train, augmentation_seed=self.seed if augment else None)
+            raise ValueError(f"augment={augment!r} needs images, but a sample has shape {self.input_shape}.")
+        samples = replace(self.train, augmentation_seed=self.seed if augment else None, crops=augment != "flip")
         return TrainingLoader(samples, batch_size=self.batch_size, sampler=EpochShuffle(len(samples), self.seed))
 
     @override
@@ -233,5 +234,6 @@ class NoisyDataModule(LightningDataModule):
         if self.val_split not in (None, HALF_TEST):
             number(f"val_split, unless it is {HALF_TEST!r},", self.val_split, zero=True, below=1)
         number("test_split", self.test_split, zero=True, below=1)
+        one_of("augment", self.augment, (True, False, "flip", None))
         one_of("task", self.task, (*get_args(Task), None))
         one_of("decimal", self.columns.decimal, DECIMAL_MARKS)

@@ -44,7 +44,7 @@ class PatchCNN(Architecture):
         self,
         input_shape: Sequence[int],
         num_classes: int | None,
-        stages: Sequence[Sequence[int]] = ((4, 96, 2), (2, 192, 2), (2, 256, 0)),
+        stages: Sequence[Sequence[int]] = ((4, 96, 1), (2, 128, 0), (2, 256, 0)),
         hidden: Sequence[int] = (256,),
         dropout: float = 0.0,
         batch_norm: bool = False,

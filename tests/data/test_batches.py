@@ -120,3 +120,14 @@ def test_changing_a_batch_leaves_the_stored_rows_alone(data):
     for x, _ in data.evaluation_loader("train"):
         x.fill_(float("nan"))
     assert data.train.x.isfinite().all()
+
+
+def test_flips_alone_mirror_some_images_and_move_none():
+    pixels = np.random.default_rng(0).integers(256, size=(60, 3, 5, 6), dtype=np.uint8)
+    data = NoisyDataModule((pixels, np.arange(60) % 2), augment="flip").variant(noise=0.0, seed=0)
+    ((served, _),), (stored, _) = data.train_dataloader(), data.train[:]
+    same, mirrored = ((served[:, None] == each).flatten(2).all(2).any(1) for each in (stored, stored.flip(3)))
+    assert (same ^ mirrored).all()
+    assert 0.2 < mirrored.float().mean() < 0.8
+    with pytest.raises(ValueError, match="augment"):
+        NoisyDataModule("digits", augment="crop")
