@@ -2,10 +2,14 @@
 
 import argparse
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
+import pandas as pd
+
+from lipreg.files import write_whole
 from lipreg.study import Results, Study
 
 Studies = Mapping[str, Study]
@@ -27,7 +31,51 @@ def quick(study: Study) -> Study:
     )
 
 
+def parser(description: str | None, columns: Sequence[str], has_reduced: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--quick", dest="size", action="store_const", const="quick", help="only check that it runs")
+    if has_reduced:
+        size.add_argument("--reduced", dest="size", action="store_const", const="reduced", help="as in docs/results.md")
+    parser.add_argument("--only", nargs="+", choices=columns, help="run these columns alone")
+    parser.add_argument("--data-dir", default="~/.cache/lipreg", help="where the data sets are, or are downloaded to")
+    parser.add_argument("--source", help="an .npz file to use in place of the paper's data set")
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="the parent of the studies' folders")
+    parser.add_argument("--record", type=Path, metavar="DIR", help="also write the runs to DIR/<module>-<column>.csv")
+    parser.add_argument("--workers", type=int, help="runs at once (default: as the cores, GPUs and memory allow)")
+    parser.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+    return parser
+
+
+def folder(title: str, options: argparse.Namespace) -> Path:
+    return options.out / "-".join(re.findall(r"[a-z0-9]+", _titled(title, options).lower()))
+
+
+def run(study: Study, options: argparse.Namespace) -> Results:
+    """Run the study as the options ask, after saying how long that will take."""
+    out = folder(study.title, options)
+    study = replace(
+        quick(study) if options.size == "quick" else study,
+        source=options.source or study.source,
+        title=_titled(study.title, options),
+        scores=study.scores or (),  # the papers report clean accuracy alone
+        keep_model=False,
+    )
+    study = replace(study, data_args={**study.data_args, "data_dir": options.data_dir})
+    if options.size != "quick" and not options.ray:
+        left = timedelta(seconds=round(study.expected_seconds(out, workers=options.workers)))
+        print(f"{study.title}: about {left} of training is left on this machine", flush=True)
+    return study.run(out, workers=options.workers, ray=options.ray)
+
+
+def record(runs: pd.DataFrame, name: str, options: argparse.Namespace) -> None:
+    """Write the runs under this name, if the options ask for that."""
+    if options.record:
+        write_whole(options.record / f"{name}.csv", runs.to_csv(index=False, float_format="%.6g"))
+
+
 def main(
+    module: str,
     description: str | None,
     studies: Studies,
     reduced: Studies | None = None,
@@ -36,41 +84,25 @@ def main(
     """Run the studies that the command line asks for, and print each.
 
     Args:
+        module: The experiment's file.
         description: The help text.
         studies: The paper's protocol, by column.
         reduced: A protocol that fits a small CPU, if the experiment has one.
         show: What to print of each study's results.
     """
-    parser = argparse.ArgumentParser(description=description)
-    size = parser.add_mutually_exclusive_group()
-    size.add_argument("--quick", dest="size", action="store_const", const="quick", help="only check that it runs")
-    if reduced:
-        size.add_argument("--reduced", dest="size", action="store_const", const="reduced", help="as in docs/results.md")
-    columns = list({**studies, **(reduced or {})})
-    parser.add_argument("--only", nargs="+", choices=columns, help="run these columns alone")
-    parser.add_argument("--data-dir", help="where the data sets are, or are downloaded to")
-    parser.add_argument("--source", help="an .npz file to use in place of the paper's data set")
-    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="the parent of the studies' folders")
-    parser.add_argument("--workers", type=int, help="runs at once (default: as the cores, GPUs and memory allow)")
-    parser.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster")
-    args = parser.parse_args()
-
-    chosen = reduced if reduced and args.size == "reduced" else studies
-    if missing := [name for name in args.only or () if name not in chosen]:
-        parser.error(f"{missing[0]} has no reduced protocol: choose from {', '.join(chosen)}")
+    command_line = parser(description, list({**studies, **(reduced or {})}), bool(reduced))
+    options = command_line.parse_args()
+    chosen = reduced if reduced and options.size == "reduced" else studies
+    if missing := [name for name in options.only or () if name not in chosen]:
+        command_line.error(f"{missing[0]} is no column of this protocol: choose from {', '.join(chosen)}")
     results = {}
-    for name in args.only or chosen:
-        study = quick(chosen[name]) if args.size == "quick" else chosen[name]
-        notes = ", ".join(filter(None, (args.size, args.source and Path(args.source).name)))
-        study = replace(
-            study,
-            source=args.source or study.source,
-            data_args={**study.data_args, **({"data_dir": args.data_dir} if args.data_dir else {})},
-            title=f"{study.title} ({notes})" if notes else study.title,
-            scores=study.scores or (),  # the papers report clean accuracy alone
-            keep_model=False,
-        )
-        folder = args.out / "-".join(re.findall(r"[a-z0-9]+", study.title.lower()))
-        results[name] = study.run(folder, workers=args.workers, ray=args.ray)
-        print(f"\n{show(results[name])}\nReport: {folder / 'report.html'}\n", flush=True)
+    for name in options.only or chosen:
+        results[name] = run(chosen[name], options)
+        record(results[name].runs, f"{Path(module).stem}-{name}", options)
+        print(f"\n{show(results[name])}\nReport: {results[name].path / 'report.html'}\n", flush=True)
     return results
+
+
+def _titled(title: str, options: argparse.Namespace) -> str:
+    notes = ", ".join(filter(None, (options.size, options.source and Path(options.source).name)))
+    return f"{title} ({notes})" if notes else title

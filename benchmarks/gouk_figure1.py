@@ -48,4 +48,4 @@ REDUCED = {
 }
 
 if __name__ == "__main__":
-    main(__doc__, STUDIES, REDUCED, show)
+    main(__file__, __doc__, STUDIES, REDUCED, show)

@@ -20,4 +20,4 @@ def show(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    main(__doc__, STUDIES, show=show)
+    main(__file__, __doc__, STUDIES, show=show)

@@ -47,4 +47,4 @@ REDUCED = {
 }
 
 if __name__ == "__main__":
-    main(__doc__, STUDIES, REDUCED)
+    main(__file__, __doc__, STUDIES, REDUCED)

@@ -29,4 +29,4 @@ STUDIES = {
 }
 
 if __name__ == "__main__":
-    main(__doc__, STUDIES)
+    main(__file__, __doc__, STUDIES)

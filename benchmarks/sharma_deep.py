@@ -1,5 +1,7 @@
 """Sharma et al., Figure 2: WRN-28-10 on CIFAR-10, under seven methods and rising noise."""
 
+from dataclasses import replace
+
 from benchmarks.experiment import main
 from benchmarks.sharma import methods, panels
 from lipreg.study import Results, Study
@@ -19,6 +21,15 @@ STUDIES = {
         title="Sharma deep",
     )
 }
+REDUCED = {
+    "WRN-16-1": replace(
+        STUDIES["WRN-28-10"],
+        data_args={**STUDIES["WRN-28-10"].data_args, "max_train_rows": 5_000},
+        model_args={**STUDIES["WRN-28-10"].model_args, "depth": 16, "width": 1},
+        trainer_args={"precision": "bf16-mixed"},
+        epochs=15,
+    )
+}
 
 
 def show(results: Results) -> str:
@@ -26,4 +37,4 @@ def show(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    main(__doc__, STUDIES, show=show)
+    main(__file__, __doc__, STUDIES, REDUCED, show)

@@ -47,5 +47,5 @@ REDUCED |= {
 }
 
 if __name__ == "__main__":
-    results = main(__doc__, STUDIES, REDUCED)
+    results = main(__file__, __doc__, STUDIES, REDUCED)
     print(f"Mean over {', '.join(results)}\n\n{panels(*results.values())}\n\nThe paper: {PAPER}")

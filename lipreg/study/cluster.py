@@ -36,7 +36,7 @@ def connect(address: str, recipe: Recipe, run_bytes: int) -> Iterator[Executor]:
 def _run(submit: partial, jobs: Sequence[Job]) -> Outcomes:
     from ray.exceptions import RayError
 
-    references = [submit(job) for job in jobs]
+    references = [submit(job._replace(checkpoint=None)) for job in jobs]
     futures = {reference.future(): job for reference, job in zip(references, jobs, strict=True)}
     for future in as_completed(futures):
         try:

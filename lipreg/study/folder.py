@@ -90,6 +90,9 @@ class Folder:
 
     def save(self, name: str, record: Record) -> None:
         write_whole(self.path / "records" / f"{name}.json", json.dumps(record))
+        if record["status"] != "failed":
+            for keeps_best in (False, True):
+                self.checkpoint(name, keeps_best).unlink(missing_ok=True)
 
     def save_weights(self, name: str, by_stage: Mapping[str, bytes]) -> None:
         for stage, content in by_stage.items():
@@ -97,6 +100,10 @@ class Folder:
 
     def weights(self, name: str) -> Path:
         return self.path / "weights" / f"{name}.safetensors"
+
+    def checkpoint(self, name: str, keeps_best: bool) -> Path:
+        """Where an unfinished run keeps its progress. A run that must also know its best epoch has another file."""
+        return self.path / "unfinished" / f"{name}{'-best' * keeps_best}.ckpt"
 
     def delete_weights_except(self, names: Collection[str]) -> None:
         for file in self.path.glob("weights/*-seed*.safetensors"):

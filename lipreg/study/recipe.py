@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -77,6 +78,7 @@ class Recipe:
             "enable_progress_bar": False,
         }
         arguments = {**defaults, **self.trainer_args}
+        arguments["enable_checkpointing"] |= any(isinstance(callback, Checkpoint) for callback in callbacks)
         return Trainer(max_epochs=self.epochs, callbacks=list(callbacks), logger=logger, **arguments)
 
     def rehearse(self, runs: Iterable[Run]) -> int:

@@ -18,6 +18,7 @@ from lipreg.data import NoisyDataModule
 from lipreg.layers import registrations
 from lipreg.prediction.stored import ARCHITECTURES, Builder
 from lipreg.study import cluster, manifest
+from lipreg.study.duration import run_seconds
 from lipreg.study.events import slug, write_events
 from lipreg.study.folder import Folder
 from lipreg.study.local import count_workers, run_locally
@@ -154,6 +155,25 @@ class Study:
         results.write()
         return results
 
+    def expected_seconds(self, out: str | os.PathLike[str] | None = None, *, workers: int | None = None) -> float:
+        """Roughly how long `run` would train on this machine, from a few timed steps of each method.
+
+        The arguments are those of `run`. Runs that have ended in the folder do not count.
+        """
+        records = Folder(out).records() if out else {}
+        ended = {name for name, record in records.items() if record["status"] != "failed"}
+        by_method: dict[str, list[Run]] = defaultdict(list)
+        for trial in trials(self.methods, self.noise, self.seeds):
+            if trial.run.name not in ended:
+                ended.add(trial.run.name)  # several methods may share it
+                by_method[trial.method].append(trial.run)
+        if not by_method:
+            return 0.0
+        recipe = self._recipe()
+        workers = count_workers(recipe, recipe.rehearse(runs[0] for runs in by_method.values()), workers)
+        seconds = sum(len(runs) * run_seconds(recipe, runs[0]) for runs in by_method.values())
+        return seconds / min(workers, sum(map(len, by_method.values())))
+
     @property
     def _builder(self) -> Any:
         if not isinstance(self.model, str):
@@ -229,7 +249,8 @@ def _complete(folder: Folder, planned: Sequence[Trial], executor: Executor, keep
     def job(run: Run) -> Job:
         keep_best = any(trial.candidate.early_stopping for trial in served[run.name])
         keep_weights = keep_model and run.seed == KEPT_SEED
-        return Job(run, keep_best, keep_weights, records[run.reference.name].get("last") if run.reference else None)
+        reference = records[run.reference.name].get("last") if run.reference else None
+        return Job(run, keep_best, keep_weights, reference, folder.checkpoint(run.name, keep_best))
 
     every = waves(planned)
     due = [[run for run in runs if is_due(run)] for runs in every]

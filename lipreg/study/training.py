@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -23,6 +24,7 @@ from lipreg.study.folder import Record
 from lipreg.study.methods import build_constraint
 from lipreg.study.plan import SPLITS, Run
 from lipreg.study.recipe import Recipe, chosen_layers
+from lipreg.study.resuming import Resumable
 
 MEASUREMENTS = 10  # how often in a run the monitor looks; on a small model it costs as much as an epoch
 COMPLEXITY_ROWS = 256
@@ -35,12 +37,14 @@ class Job(NamedTuple):
         keep_best: Whether to measure the run's best epoch as well as its last.
         keep_weights: Whether the record brings the measured ``weights`` back, as safetensors files by stage.
         reference: What was measured on the run's reference.
+        checkpoint: The file in which a long run keeps its progress, if the worker can reach the study's folder.
     """
 
     run: Run
     keep_best: bool
     keep_weights: bool
     reference: Mapping[str, Any] | None
+    checkpoint: Path | None = None
 
 
 Outcomes = Generator[tuple[Job, Record], None, None]
@@ -65,7 +69,7 @@ def train(recipe: Recipe, job: Job, worker: int = 0) -> Record:
         record = failure(str(error), "diverged")
     except Exception as error:
         record = failure(f"{type(error).__name__}: {error}")
-    return record | {"seconds": round(time.perf_counter() - start, 3)}
+    return record | {"seconds": round(record.get("seconds", 0) + time.perf_counter() - start, 3)}
 
 
 def _train(recipe: Recipe, job: Job, worker: int) -> Record:
@@ -74,8 +78,15 @@ def _train(recipe: Recipe, job: Job, worker: int) -> Record:
     model, history = recipe.build(job.run, data), _History()
     watch, constraints = _Watch(job.keep_best), _constraints(job, model)
     monitor = ComplexityMonitor(every_n_epochs=math.ceil(recipe.epochs / MEASUREMENTS))
-    trainer = recipe.trainer([*constraints, monitor, watch], worker, history)
-    trainer.fit(model, data.train_dataloader(), data.val_dataloader())
+    resumable = [Resumable(job.checkpoint, history.values)] if job.checkpoint else []
+    trainer = recipe.trainer([*constraints, monitor, watch, *resumable], worker, history)
+    saved = job.checkpoint if job.checkpoint and job.checkpoint.exists() else None
+    try:
+        trainer.fit(model, data.train_dataloader(), data.val_dataloader(), ckpt_path=saved, weights_only=True)
+    except Exception as error:
+        if saved and not trainer.global_step:
+            raise ValueError(f"cannot resume from {saved} ({error}): delete it to start the run again") from error
+        raise
 
     record: Record = {
         "status": "finished",
@@ -83,6 +94,7 @@ def _train(recipe: Recipe, job: Job, worker: int) -> Record:
         "batch_norms": [layer.name for layer in find_layers(model) if layer.operator.is_diagonal],
         "history": {tag: list(values.items()) for tag, values in history.values.items()},
         "weights": {},
+        "seconds": sum(callback.earlier_seconds for callback in resumable),
     }
     stages = {"last": (trainer.current_epoch, copy_weights(model))}
     if job.keep_best:
@@ -167,3 +179,11 @@ class _Watch(Callback):
         if self.keep_best and (rank > self.best_rank or not self.best_weights):
             self.best_rank, self.best_epoch = rank, epoch
             self.best_weights = copy_weights(pl_module)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("best_rank", "best_epoch", "best_weights")}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)

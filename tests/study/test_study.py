@@ -1,8 +1,11 @@
+import itertools
 import os
 import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import lightning as L
 import numpy as np
@@ -13,6 +16,7 @@ from sklearn.datasets import make_regression
 
 from lipreg import LipschitzProjection, NoisyDataModule, layer_norms
 from lipreg.models import MLP
+from lipreg.models.base import Architecture
 from lipreg.study import Results, batch_norm, default_methods, dropout, early_stopping, projection, unregularized, vary
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -267,3 +271,69 @@ def test_a_mistake_is_refused_before_anything_is_written(tiny, arguments, messag
     with pytest.raises((ValueError, TypeError), match=message):
         tiny(**arguments).run()
     assert not list(Path().iterdir())
+
+
+class Stop(BaseException):
+    pass
+
+
+def dropping(input_shape, num_classes):
+    return torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, num_classes))
+
+
+def interrupt(study, folder, monkeypatch, after):
+    """Stop the study once this many epochs have ended. Return a list that notes each epoch that starts later."""
+    epochs, count = [], itertools.count()
+
+    def note(model):
+        if next(count) == after:
+            raise Stop
+        epochs.append(model.current_epoch)
+
+    monkeypatch.setattr("lipreg.study.resuming.SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(Architecture, "on_train_epoch_start", note)
+    with pytest.raises(Stop):
+        study.run(folder, workers=1)
+    epochs.clear()
+    return epochs
+
+
+@pytest.mark.parametrize(("after", "left"), [(3, [3, 4, 0, 1, 2, 3, 4]), (9, [4])])
+def test_a_long_run_resumes_from_its_last_epoch_as_if_it_had_not_stopped(tiny, after, left, monkeypatch):
+    methods = [projection(2, bounds=[1.0]) + early_stopping()]
+    model = lambda *shapes: dropping(*shapes)  # noqa: E731 (pickle could not store it)
+    study = tiny(methods=methods, seeds=1, epochs=5, model=model, model_args={"lr": 0.3}, keep_model=False)
+    whole = study.run("whole", workers=1)
+    epochs = interrupt(study, "stopped", monkeypatch, after)
+    resumed = study.run("stopped", workers=1)
+    assert epochs == left
+    pd.testing.assert_frame_equal(untimed(resumed), untimed(whole), check_exact=True)
+    assert [record["history"] for _, record in resumed.trials] == [record["history"] for _, record in whole.trials]
+    assert not list(Path("stopped/unfinished").iterdir())
+
+
+def test_a_damaged_checkpoint_is_named_and_kept(tiny, monkeypatch):
+    interrupt(study := tiny(methods=[], seeds=1), "stopped", monkeypatch, after=2)
+    (file := next(Path("stopped/unfinished").iterdir())).write_text("damaged")
+    assert f"cannot resume from {file}" in study.run("stopped", workers=1).runs["error"][0]
+    assert file.exists()
+
+
+def test_the_expected_time_counts_the_steps_that_are_left(tiny, finished, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr("lipreg.study.duration.time", SimpleNamespace(perf_counter=lambda: next(ticks) * 0.25))
+    steps = (120 + 40 / 3) / 32  # of an epoch, with the validation rows at a third of the cost
+    assert tiny().expected_seconds(workers=2) == pytest.approx(6 * 4 * steps * 0.25 / 2)
+    assert tiny(seeds=3).expected_seconds(finished.path, workers=1) == pytest.approx(3 * 4 * steps * 0.25)
+    assert tiny().expected_seconds(finished.path) == 0
+
+
+def test_a_run_that_stopped_after_its_last_epoch_is_only_measured(tiny, monkeypatch):
+    study = tiny(methods=[], seeds=1, keep_model=False)
+    whole = study.run("whole", workers=1)
+    with monkeypatch.context() as patch:
+        patch.setattr("lipreg.study.resuming.SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr("lipreg.study.training._measure", mock.Mock(side_effect=Stop))
+        with pytest.raises(Stop):
+            study.run("stopped", workers=1)
+    pd.testing.assert_frame_equal(untimed(study.run("stopped", workers=1)), untimed(whole), check_exact=True)

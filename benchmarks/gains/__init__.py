@@ -1,0 +1,1 @@
+"""Where lipreg pays, against baselines that get as many trials as its methods do."""
