@@ -1,44 +1,52 @@
+# Zensical builds the manual from this file.
 site_name: lipreg
+use_directory_urls: false # so that site/index.html works without a server
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
-validation:
-  omitted_files: warn
-  anchors: warn
+extra_css: [copying.css]
 plugins:
-  - search
+  - search:
+      separator: '[\s,:!=\[\]()\\"`/]+|\.(?!\d)' # not at - or _, which are parts of options and names
   - mkdocstrings:
       handlers:
         python:
           options:
-            show_root_heading: true
-            show_source: false
-            heading_level: 3
+            filters: ["!^_"]
+            heading_level: 2
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
 markdown_extensions:
   - tables
+  - toc: {permalink: true}
+  - pymdownx.highlight
   - pymdownx.superfences
 nav:
-  - index.md
-  - Methods:
-      - methods/projection.md
-      - methods/spectral-normalization.md
-      - methods/l2.md
-      - methods/darc1.md
-      - methods/lcnn.md
-      - methods/jacobian.md
-      - methods/dropout.md
-      - choosing-a-bound.md
+  - Start:
+      - index.md
+      - install.md
+      - goals.md
   - Guides:
+      - guides/robustness.md
+      - guides/certified-accuracy.md
       - guides/fine-tuning.md
       - guides/transformers.md
       - guides/wgan.md
       - guides/whole-network.md
       - guides/penalty-callback.md
       - guides/compare-regularizers.md
-      - guides/certified-accuracy.md
+  - Methods:
+      - Projection: methods/projection.md
+      - Spectral normalization: methods/spectral-normalization.md
+      - methods/l2.md
+      - methods/darc1.md
+      - methods/lcnn.md
+      - methods/jacobian.md
+      - methods/dropout.md
+      - choosing-a-bound.md
   - Measuring:
       - norms.md
       - bounds.md
@@ -52,7 +60,11 @@ nav:
       - results.md
       - speed.md
   - Reference:
-      - api.md
+      - commands.md
+      - api/callbacks.md
+      - api/measuring.md
+      - api/loops.md
+      - api/experiments.md
       - compatibility.md
       - comparison.md
       - departures.md

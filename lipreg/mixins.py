@@ -3,7 +3,7 @@
 List the mixins among the bases, in any order, set their weights, and get the outputs and the
 weighted sum of the penalties from one forward pass.
 
-Example:
+Examples:
     >>> import lightning as L
     >>> class Model(DARC1Mixin, JacobianMixin, L.LightningModule):
     ...     darc1_weight = 1e-3

@@ -31,8 +31,6 @@ from lipreg.study.scores import FURTHER_SCORES, Scoring
 from lipreg.study.training import Executor, Job
 from lipreg.study.winner import keep_winner
 
-_DEFAULT_METHODS = tuple(default_methods().values())
-
 
 @dataclass
 class Study:
@@ -63,7 +61,7 @@ class Study:
 
     source: Any
     data_args: Mapping[str, Any] = field(default_factory=dict)
-    methods: Sequence[Method] = _DEFAULT_METHODS
+    methods: Sequence[Method] = None  # type: ignore[assignment]
     noise: Sequence[float] = (0.0,)
     seeds: int = 5
     epochs: int = 30
@@ -97,8 +95,9 @@ class Study:
             raise ValueError(f"trainer_args cannot set {' or '.join(sorted(taken))}: the study's epochs and methods do")
         if taken := self.data_args.keys() & {"noise", "seed"}:
             raise ValueError(f"data_args cannot set {' or '.join(sorted(taken))}: use the study's noise and seeds")
-        if self.methods is _DEFAULT_METHODS and not _takes_dropout(self._builder):
-            self.methods = [method for name, method in default_methods().items() if name != "dropout"]
+        if self.methods is None:
+            has_dropout = _takes_dropout(self._builder)
+            self.methods = [method for name, method in default_methods().items() if name != "dropout" or has_dropout]
         self.methods = [self.methods] if isinstance(self.methods, Method) else list(self.methods)
         if wrong := [method for method in self.methods if not isinstance(method, Method)]:
             raise TypeError(f"methods must be like [dropout(0.5), projection('inf')], but one is {wrong[0]!r}")
