@@ -12,6 +12,7 @@ from lipreg.callbacks.network import ForwardWrapper
 from lipreg.feeding import Call, Example, KeyPath, targets_of
 from lipreg.internals.lightning import is_redirected
 from lipreg.internals.torch import tree_leaves
+from lipreg.layers import evaluating
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -30,6 +31,7 @@ class FirstStep:
         self._paths = {id(tensor): path for path, tensor in _tensors(batch)}
         self._from_batch: Arguments | None = None  # the first call that took all of its tensors from the batch
         self._seen: Arguments | None = None  # a copy of that call, or else of the very first
+        self._part: tuple[nn.Module, Tensor] | None = None  # the first submodule that was called, and its input
         self._hook, self._wrapper = ExitStack(), ExitStack()
         self._has_ended = False
         with suppress(RuntimeError):  # TorchScript takes no hooks
@@ -38,6 +40,9 @@ class FirstStep:
         # attributes of the instance, and removing the wrapper would make them compile again.
         if hasattr(model, "training_step") and "training_step" not in vars(model):
             self._wrapper.callback(_Recorder(model, self._record).remove)
+            for part in (child for child in model.children() if list(child.parameters())):
+                with suppress(RuntimeError):
+                    self._wrapper.enter_context(part.register_forward_pre_hook(self._record_part))
 
     def __getstate__(self) -> dict[str, Any]:
         """Copying the model copies its hook, and so this object. The copy records nothing."""
@@ -77,9 +82,15 @@ class FirstStep:
 
         An augmentation leaves the mean and the spread near what they were.
         """
-        if self._seen is None or self.batch is None:
+        if self.batch is None:
             return False
-        inputs = (read(self.batch)[0].input, self.seen_call()[0].input)
+        if self._seen is not None:
+            inputs = read(self.batch)[0].input, self.seen_call()[0].input
+        elif self._part is not None:  # the step bypasses `forward`, so see what the part that it calls gets in each
+            part, in_step = self._part
+            inputs = _input_of(part, self._model, read(self.batch)[0], default=in_step), in_step
+        else:
+            return False
         (spread, mean), (new_spread, new_mean) = (torch.std_mean(x.float(), correction=0) for x in inputs)
         return bool(abs(new_mean - mean) > spread or new_spread > 2 * spread or spread > 2 * new_spread)
 
@@ -113,6 +124,29 @@ class FirstStep:
             self._from_batch = args, dict(kwargs)
         if self._from_batch or not self._seen:
             self._seen = _copied((args, kwargs))
+
+    def _record_part(self, part: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or self._has_ended or self._part:
+            return
+        if args and isinstance(args[0], Tensor):
+            self._part = part, args[0].detach().clone()
+
+
+def _input_of(part: nn.Module, model: nn.Module, call: Call, default: Tensor) -> Tensor:
+    """What the part is first given in this call of the model. The call goes no further."""
+    found = []
+
+    def stop(_: nn.Module, args: tuple[Any, ...]) -> None:
+        found.extend(args[:1])
+        raise _Found
+
+    with part.register_forward_pre_hook(stop), torch.no_grad(), evaluating(model), suppress(_Found):
+        call.map(torch.clone).run(model)
+    return found[0] if found and isinstance(found[0], Tensor) else default
+
+
+class _Found(Exception):
+    pass
 
 
 class _Recorder(ForwardWrapper):

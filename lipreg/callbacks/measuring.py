@@ -171,7 +171,7 @@ class Measurer:
         """A sample whose batches ``read`` turns into calls. For data with no index, it is the first step's batch."""
         size, step = self._settings.samples, self._first_step
         if step and not self._settings.unpack and step.rescales_the_input(read):
-            raise TypeError("the first step rescales its input")
+            raise TypeError("the first step rescales its input, and `forward` does not")
         if source.is_indexed:
             return drawn_sample(self._network, source, read, size)
         if step and step.batch is not None:

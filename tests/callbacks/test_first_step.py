@@ -1,5 +1,7 @@
 """The monitor feeds a model as the user's step does. Each reference is torch's Jacobian of a hand-written call."""
 
+from contextlib import nullcontext
+
 import lightning as L
 import pytest
 import torch
@@ -223,3 +225,21 @@ def test_a_failed_step_leaves_no_hook():
     with pytest.raises(ZeroDivisionError):
         measured(net := nn.Linear(8, 3), lambda net, batch: 1 / 0, ROWS)
     assert not net._forward_pre_hooks
+
+
+class Bypassing(Stepping):
+    def forward(self, x):
+        return self.net(x * self.factor)
+
+
+@pytest.mark.parametrize("factor", [1, 0.01])
+def test_a_step_that_bypasses_forward_is_measured_only_if_both_scale_the_input_alike(factor):
+    model = Bypassing(nn.Linear(8, 3), lambda net, batch: net(batch[0] * 0.01))
+    model.factor, data = factor, DataLoader(TensorDataset(ROWS, Y), 8)
+    with pytest.warns(UserWarning, match="rescales its input") if factor == 1 else nullcontext():
+        values = fit(model, ComplexityMonitor(), data, max_epochs=1).last()
+    assert not model.net._forward_pre_hooks
+    if factor == 1:
+        assert "complexity/lcnn" not in values
+    else:
+        assert_measures(values, model, ROWS, labelled=True)
