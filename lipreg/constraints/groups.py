@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lipreg.internals.torch import foreach_mul_
 from lipreg.layers import Footprints, Replicas, is_sharded, updating
-from lipreg.norms import at_least_single, scale_
+from lipreg.norms import at_least_single
 
 from .member import Member
 
@@ -70,7 +70,7 @@ class Group:
         if weights[0].ndim == 1 and not factors.is_cpu:  # a GPU takes a list in one kernel only with a factor per entry
             foreach_mul_(weights, factors[self._owners].split([len(weight) for weight in weights]))
         else:
-            scale_(weights, factors)
+            foreach_mul_(weights, factors.unbind())
 
     @cached_property
     def _owners(self) -> Tensor:

@@ -4,7 +4,7 @@ from .arguments import padding_by_axis, per_axis, zero_padding
 from .blocks import BlockTracker
 from .convolution import Convolution
 from .divergence import DivergenceWatch
-from .kernels import fingerprint, inner_product, sampled, scale_
+from .kernels import fingerprint, inner_product, sampled
 from .lanczos import Estimate, converge, estimate_l2, noise, refine
 from .operators import Dense, Diagonal, Gain, Operator, Size, VectorOperator, batch_norm_gain
 from .order import NORMS, Order, as_order, order_label, order_name
@@ -46,7 +46,6 @@ __all__ = [
     "remove_stretch_",
     "rounded_up",
     "sampled",
-    "scale_",
     "widened",
     "without_autocast",
     "zero_padding",

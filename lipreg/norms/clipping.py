@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.linalg import cholesky_ex, matrix_norm, solve_triangular
 
-from .kernels import largest_entry, scale_, times
+from lipreg.internals.torch import foreach_mul_
+
+from .kernels import largest_entry, times
 from .precision import widened
 
 
@@ -57,7 +59,7 @@ def clip_within_(matrices: Sequence[Tensor], blocks: Sequence[Tensor | None], bo
         else:
             matrix.addmm_((each @ basis).T, part, alpha=-1)
         torch.mm(turns[index, : len(block), : len(part)], basis, out=block)
-    scale_(matrices, (bounds / levels).nan_to_num_(1))
+    foreach_mul_(matrices, (bounds / levels).nan_to_num_(1).unbind())
     return matrix_norm(shrink)
 
 

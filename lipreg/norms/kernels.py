@@ -2,13 +2,10 @@
 
 import math
 import threading
-from collections.abc import Sequence
 from functools import cache, reduce
 
 import torch
 from torch import Tensor
-
-from lipreg.internals.torch import foreach_mul_
 
 from .precision import at_least_single
 
@@ -55,16 +52,6 @@ def times(rows: Tensor, matrix: Tensor) -> Tensor:
     else:
         product = flat.unflatten(1, bands.shape[:2]).transpose(0, 1).bmm(bands).sum(0)
     return product.reshape(*rows.shape[:-1], -1)
-
-
-def scale_(tensors: Sequence[Tensor], factors: Tensor) -> None:
-    """Multiply each tensor by its factor. On a CPU, where reading them costs nothing, factors of 1 are skipped."""
-    if not factors.is_cpu:
-        foreach_mul_(tensors, factors.unbind())
-        return
-    for tensor, factor in zip(tensors, factors.tolist(), strict=True):
-        if factor != 1:
-            tensor.mul_(factor)
 
 
 def inner_product(a: Tensor, b: Tensor) -> Tensor:
