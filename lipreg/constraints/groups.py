@@ -49,9 +49,14 @@ class Group:
         else:
             yield [member.layer.part(member.parameter.data) for member in self.members]
 
-    def follow(self, weights: list[Tensor], **options: Tensor) -> Tensor:
-        """The norms after an update. Estimates come from rank 0, as each rank's kernels may round differently."""
-        norms = self.tracking.follow(self.trackers, weights, **options or {"bounds": self.bounds})
+    def follow(self, weights: list[Tensor], previous: Tensor | None = None) -> Tensor:
+        """The norms after an update. Estimates come from rank 0, as each rank may round differently.
+
+        Args:
+            previous: The norms before the update. Without them, a norm far below its bound may get less effort.
+        """
+        hint = {"bounds": self.bounds} if previous is None else {"previous": previous}
+        norms = self.tracking.follow(self.trackers, weights, **hint)
         if self.tracking.is_iterative:
             self.replicas.share([norms])
         return norms

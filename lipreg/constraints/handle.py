@@ -153,7 +153,7 @@ class Constraint:
         for member in self._membership.members:
             if member.layer.name in layers:
                 if layers[member.layer.name].get("sizes") is not None:
-                    member.undo_scaling_for_any_size()
+                    member.undo_unsized_settling()
                 member.load_state_dict(layers[member.layer.name])
 
     @property

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lipreg.layers import Layer, local_part
-from lipreg.norms import at_least_single, fingerprint
+from lipreg.norms import fingerprint, restored
 
 if TYPE_CHECKING:
     from .rules import Rule
@@ -56,14 +56,13 @@ class Member:
             return self.asked
         return self.asked * self.reference if self.reference else math.inf
 
-    def mark(self, weight: Tensor) -> tuple[int, float]:
-        """What `settled_as` would be for this weight. Any edit changes it, even one through ``.data``."""
-        return fingerprint(weight), self.bound
+    def undo_unsized_settling(self) -> None:
+        """Undo `Rule.settle_unsized`, unless the weight has changed since.
 
-    def undo_scaling_for_any_size(self) -> None:
-        """Weights that were loaded before the constraint's state were scaled without knowing their input size."""
+        A checkpoint's weights get that scaling if the constraint is attached before its state, which has the sizes.
+        """
         if self.tracker.needs_size and self.settled_as and self.settled_as[0] == fingerprint(self.layer.weight):
-            local_part(self.parameter).mul_(self.withheld or self.state.get("gain", 1))
+            local_part(self.parameter).mul_(self.rule.unsized_factor(self))
 
     def twin(self, layer: Layer) -> "Member":
         """The same constraint on the layer's counterpart in a copy of the model."""
@@ -76,14 +75,10 @@ class Member:
         return {key: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for key, value in state.items()}
 
     def load_state_dict(self, stored: Mapping[str, Any]) -> None:
-        """Tensors are overwritten in place where they exist, since a CUDA graph may have captured them."""
         weight = self.parameter
         vars(self).update({name: stored[name] for name in _STORED})
         self.tracker.load_state_dict(stored, weight)
-        former, self.state = self.state, {key: stored[key] for key in self.rule.stored if key in stored}
+        former, self.state = self.state, {key: stored[key] for key in self.rule.state_keys if key in stored}
         for key, value in self.state.items():
             if isinstance(value, Tensor):
-                value = value.to(at_least_single(weight.dtype)).to(weight.device, copy=True)
-                self.state[key] = (
-                    former[key].copy_(value) if key in former and former[key].shape == value.shape else value
-                )
+                self.state[key] = restored(value, former.get(key), weight)

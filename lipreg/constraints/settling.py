@@ -21,7 +21,7 @@ def settle(members: Sequence[Member], replicas: Replicas, watch: DivergenceWatch
     first = [member for member in members if warns and member.settled_as is None and member.bound]
     for whole in grouped(members, replicas):
         for weights in whole.weights():
-            settled = torch.tensor(list(map(_is_settled, whole.members, weights)), device="cpu")
+            settled = torch.tensor(list(map(whole.rule.is_settled, whole.members, weights)), device="cpu")
             replicas.share([settled], weights[0].device)
             if due := {m: w for m, w, done in zip(whole.members, weights, settled.tolist(), strict=True) if not done}:
                 found |= _settle_group(Group(list(due), replicas), list(due.values()), watch)
@@ -71,30 +71,13 @@ def _settle_group(group: Group, weights: list[Tensor], watch: DivergenceWatch) -
     for member, norm in found.items():
         if member.reference is None and (member.is_relative or not member.asked) and not member.tracker.needs_size:
             _take_reference(member, norm)
-    if not group.trackers[0].needs_size or group.rule.normalizes:
+    if group.trackers[0].needs_size:
+        group.rule.settle_unsized(group, weights, norms)
+    else:
         group.rule.settle(group, weights, norms)
-    elif not group.members[0].layer.is_adapted:
-        _shrink_for_any_size(group, weights, norms)
     for member, weight in zip(group.members, weights, strict=True):
-        member.settled_as = member.mark(member.layer.weight if member.layer.is_adapted else weight)
+        group.rule.mark_settled(member, weight)
     return found
-
-
-def _is_settled(member: Member, weight: Tensor) -> bool:
-    tracker = member.tracker
-    if member.rule.is_approximate and tracker.estimate and member.state:
-        return abs(tracker.estimate.value(weight).item() / member.bound - 1) < 1e-3
-    return tracker.is_iterative and member.settled_as == member.mark(weight)
-
-
-def _shrink_for_any_size(group: Group, weights: list[Tensor], norms: Tensor) -> None:
-    """Until its input size is known, a convolution must meet its bound on every size. That is stricter than need be, so
-    the factor is remembered, and undone the next time that the weight is settled."""
-    bounds = group.bounds.masked_fill(group.bounds == 0, torch.inf)
-    factors = group.factors(torch.ones_like(norms) if group.members[0].is_relative else norms, bounds, settling=True)
-    for member, weight, factor in zip(group.members, weights, factors.tolist(), strict=True):
-        weight.mul_(factor)
-        member.withheld = 1 / factor if factor else None
 
 
 def _take_reference(member: Member, norm: float) -> None:

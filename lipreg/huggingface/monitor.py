@@ -1,14 +1,12 @@
 """`ComplexityMonitor` in Hugging Face's Trainer."""
 
-import inspect
 import math
-import traceback
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from lightning.pytorch.utilities import move_data_to_device
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations import TensorBoardCallback
 
 from lipreg.callbacks import dashboard
@@ -16,7 +14,7 @@ from lipreg.callbacks.constraint import ConstraintCallback
 from lipreg.callbacks.measuring import Measurer
 from lipreg.callbacks.monitor import ComplexityMonitor
 from lipreg.callbacks.sample import Source
-from lipreg.internals.transformers import TRAINING_LOOP, running_methods
+from lipreg.internals.transformers import TRAINING_LOOP, running_methods, running_trainer
 
 
 class MonitorCallback(TrainerCallback):
@@ -75,14 +73,6 @@ class MonitorCallback(TrainerCallback):
     def _new_measurer(self, model: Any, stage_prefix: str) -> Measurer:
         alone = len(_callbacks(running_trainer(), MonitorCallback)) == 1
         return Measurer(self.callback.settings, model, stage_prefix, alone)
-
-
-def running_trainer() -> Any:
-    """The Trainer from within which a callback is being called. It passes its callbacks no reference to itself."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(trainer := frame.f_locals.get("self"), Trainer):
-            return trainer
-    raise RuntimeError("This callback works only within a transformers.Trainer.")
 
 
 def _callbacks(trainer: Any, kind: type) -> list[Any]:

@@ -2,8 +2,10 @@
 
 import inspect
 import traceback
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -16,11 +18,19 @@ def without_mixed_precision(model: Any) -> AbstractContextManager[Any]:
     return mock.patch.object(model, "forward", own) if own else nullcontext()
 
 
+def running_trainer() -> Any:
+    """The Trainer from within which a callback is being called. It passes its callbacks no reference to itself."""
+    from transformers import Trainer  # an optional dependency, which the rest of this module does without
+
+    for owner, _ in _method_calls():
+        if isinstance(owner, Trainer):
+            return owner
+    raise RuntimeError("This callback works only within a transformers.Trainer.")
+
+
 def running_methods(trainer: Any) -> dict[str, dict[str, Any]]:
     """The Trainer's methods that are on this thread's call stack, each with its arguments."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    methods = (frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",))
-    return {frame.f_code.co_name: frame.f_locals for frame in methods if frame.f_locals.get("self") is trainer}
+    return {frame.f_code.co_name: frame.f_locals for owner, frame in _method_calls() if owner is trainer}
 
 
 def resumed_checkpoint(trainer: Any) -> str | None:
@@ -32,3 +42,10 @@ def checkpoint_folder(trainer: Any) -> Path:
     """Where the running training saves its present step. In a hyperparameter search, each trial has its own place."""
     run = trainer._get_output_dir(running_methods(trainer)[TRAINING_LOOP]["trial"])
     return Path(run, f"checkpoint-{trainer.state.global_step}")
+
+
+def _method_calls() -> Iterator[tuple[object, FrameType]]:
+    """The ``self`` and the frame of each method on this thread's call stack, the innermost first."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self"), frame

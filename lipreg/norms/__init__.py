@@ -5,11 +5,11 @@ from .blocks import BlockTracker
 from .convolution import Convolution
 from .divergence import DivergenceWatch
 from .kernels import fingerprint, inner_product, sampled
-from .lanczos import Estimate, converge, estimate_l2, noise, refine
+from .lanczos import Estimate, converge, estimate_l2, refine
 from .operators import Dense, Diagonal, Gain, Operator, Size, VectorOperator, batch_norm_gain
 from .order import NORMS, Order, as_order, order_label, order_name
 from .polar import orthogonalize_, remove_stretch_
-from .precision import at_least_single, rounded_up, widened, without_autocast
+from .precision import at_least_single, restored, rounded_up, widened, without_autocast
 from .sound import SoundTracker
 from .trackers import IterativeTracker, Tracker
 
@@ -36,7 +36,6 @@ __all__ = [
     "estimate_l2",
     "fingerprint",
     "inner_product",
-    "noise",
     "order_label",
     "order_name",
     "orthogonalize_",
@@ -44,6 +43,7 @@ __all__ = [
     "per_axis",
     "refine",
     "remove_stretch_",
+    "restored",
     "rounded_up",
     "sampled",
     "widened",

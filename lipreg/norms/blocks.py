@@ -15,7 +15,7 @@ from torch import Tensor
 from .clipping import clip_exactly_, clip_within_
 from .lanczos import noise
 from .operators import Dense
-from .precision import at_least_single
+from .precision import restored
 from .trackers import IterativeTracker
 
 _FEW_ROWS = 64  # up to here, clipping the whole matrix costs no more than a block does
@@ -39,7 +39,7 @@ class BlockTracker(IterativeTracker):
         taken: dict[int, Tensor] = {}
         by_size = defaultdict(list)  # matrices share calls if they are clipped in as many directions, or in few
         for index, (tracker, weight) in enumerate(zip(trackers, weights, strict=True)):
-            rows = min(tracker.operator.output_dimension(weight), tracker.operator.input_dimension(weight))
+            rows = tracker._rows(weight)
             directions = rows if rows <= _FEW_ROWS else 2 * tracker._fit_block(weight, rows)
             by_size[max(directions, _FEW_DIRECTIONS)].append(index)
         for indices in by_size.values():
@@ -62,7 +62,7 @@ class BlockTracker(IterativeTracker):
 
     def _catch_up_(self, weight: Tensor, bound: float) -> None:
         """Clip within ever larger blocks until an audit is content, or exactly once that would cost no more."""
-        block, rows = self.block, min(self.operator.output_dimension(weight), self.operator.input_dimension(weight))
+        block, rows = self.block, self._rows(weight)
         assert block is not None
         size, kept = max(_FIRST_CATCH_UP, len(block)), len(block)
         while size * _ROWS_PER_CATCH_UP <= rows:
@@ -86,10 +86,11 @@ class BlockTracker(IterativeTracker):
     def load_state_dict(self, state: Mapping[str, Any], weight: Tensor) -> None:
         super().load_state_dict(state, weight)
         block = state.get("block")
-        if block is not None and self.block is not None and block.shape == self.block.shape:
-            self.block.copy_(block)
-        else:
-            self.block = None if block is None else block.to(at_least_single(weight.dtype)).to(weight.device, copy=True)
+        self.block = None if block is None else restored(block, self.block, weight)
+
+    def _rows(self, weight: Tensor) -> int:
+        """The shorter side of the weight's matrix, which is the length of the block's vectors."""
+        return min(self.operator.output_dimension(weight), self.operator.input_dimension(weight))
 
     def _fit_block(self, weight: Tensor, rows: int) -> int:
         """Give the block the size that the pace calls for, and return that size."""

@@ -16,7 +16,7 @@ from lipreg.internals.torch import AnyBatchNorm, foreach_abs_, foreach_add, fore
 from .kernels import absolute_sums, times
 from .order import Order, as_order
 from .precision import at_least_single, widened, without_autocast
-from .spectrum import spectral_norm
+from .spectrum import as_wide, spectral_norm
 
 Size = tuple[int, ...]
 """The length of an input along each spatial axis."""
@@ -144,8 +144,7 @@ class Dense(VectorOperator):
 
     def wide(self, weight: Tensor) -> Tensor:
         """The matrix or its transpose, whichever has fewer rows, in float32 or better."""
-        matrix = self.matrix(weight).to(at_least_single(weight.dtype))
-        return matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
+        return as_wide(self.matrix(weight).to(at_least_single(weight.dtype)))
 
     @contextmanager
     def editing(self, weight: Tensor) -> Iterator[Tensor]:

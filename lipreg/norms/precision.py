@@ -11,6 +11,15 @@ def at_least_single(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.float64 else torch.float32
 
 
+def restored(stored: Tensor, present: Tensor | None, weight: Tensor) -> Tensor:
+    """A copy of a stored tensor, for work on this weight.
+
+    It is written into the ``present`` tensor if that has the same shape, since a CUDA graph may have captured it.
+    """
+    copy = stored.to(at_least_single(weight.dtype)).to(weight.device, copy=True)
+    return present.copy_(copy) if present is not None and present.shape == copy.shape else copy
+
+
 def widened(tensor: Tensor) -> Tensor:
     """The tensor in float64, the type for bounds. Apple's GPUs lack it, so their tensors move to the host."""
     if tensor.is_complex():

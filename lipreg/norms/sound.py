@@ -9,6 +9,7 @@ from torch import Tensor
 from .kernels import largest_entry
 from .operators import VectorOperator
 from .precision import widened
+from .spectrum import as_wide
 from .trackers import IterativeTracker
 
 _SLACK = 1.0005  # half of the 0.1% that is promised; the rest covers rounding the rescaled weight
@@ -40,7 +41,7 @@ class SoundTracker(IterativeTracker):
         if matrix is None or min(matrix.shape) <= _FEW_ROWS:
             return operator.norm(weight, 2).item()
         estimate, size = self.audit([self], [weight]).item(), largest_entry(matrix).item()
-        wide = (matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T) / size
+        wide = as_wide(matrix) / size
         gap = -wide @ wide.T
         gap.diagonal().add_((_SLACK * max(estimate, bound) / size) ** 2)
         return estimate if torch.linalg.cholesky_ex(gap).info == 0 else operator.norm(weight, 2).item()

@@ -9,10 +9,15 @@ _ROUNDING = 1e-13  # relative allowance for the error of a float64 eigenvalue
 _SCREENING = 1e-10  # relative slack, so that a matrix that ties with the largest so far needs no decomposition
 
 
+def as_wide(matrix: Tensor) -> Tensor:
+    """The matrix or its transpose, whichever has fewer rows and so the smaller Gram matrix."""
+    return matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
+
+
 def spectral_norm(matrix: Tensor) -> Tensor:
     """The largest singular value, from the smaller Gram matrix: several times faster than an SVD."""
     unit = matrix.abs().max().item() or 1.0  # the squares of very large or small weights are beyond even float64
-    wide = (matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T) / unit
+    wide = as_wide(matrix) / unit
     return torch.linalg.eigvalsh(wide @ wide.mH)[-1].sqrt() * unit * (1 + _ROUNDING)
 
 

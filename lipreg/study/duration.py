@@ -17,7 +17,7 @@ _EVALUATION_SHARE = 1 / 3  # of a training step's time, for as many rows
 
 def run_seconds(recipe: Recipe, run: Run) -> float:
     """The time of the run's training steps and validation passes."""
-    data, clock = recipe.data.variant(noise=0.0, seed=0), _Clock()
+    data, clock = recipe.clean_data(), _Clock()
     with recipe.isolated():
         trainer = recipe.trainer([*([build_constraint(run.constraint)] if run.constraint else []), clock])
         trainer.limit_val_batches = 0

@@ -50,7 +50,7 @@ def run_locally(recipe: Recipe, jobs: Sequence[Job], workers: int) -> Outcomes:
 def count_workers(recipe: Recipe, run_bytes: int, asked: int | None) -> int:
     """By default as many as the cores, the GPUs and the memory serve. Each worker makes its own copies of the data."""
     if asked is None:
-        data = recipe.data.variant(noise=0.0, seed=0)
+        data = recipe.clean_data()
         values = sum(split.x.numel() for split in (data.train, data.val, data.test))
         needed = WORKER_BYTES + BYTES_PER_VALUE * values + (0 if recipe.gpus else run_bytes)
         processors = joblib.cpu_count() // recipe.threads

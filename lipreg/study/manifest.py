@@ -49,7 +49,7 @@ def settings(recipe: Recipe, data_args: Mapping[str, Any], methods: Sequence[Met
 
 def description(recipe: Recipe, source: str) -> dict[str, Any]:
     """The main ``score``, the ``sample`` on which gains are judged, and ``about``, which is for people."""
-    data = recipe.data.variant(noise=0.0, seed=0)
+    data = recipe.clean_data()
     train, val, test = len(data.train), len(data.val), len(data.test)
     attacks = "attacked_accuracy" in recipe.scoring.scores
     return {
@@ -79,7 +79,7 @@ def _model_name(recipe: Recipe) -> str:
     if not recipe.has_own_network:
         return recipe.model.__name__
     with recipe.isolated():
-        model = recipe.build(Run(0.0, 0, {}, {}), recipe.data.variant(noise=0.0, seed=0))
+        model = recipe.build(Run(0.0, 0, {}, {}), recipe.clean_data())
     layers = [(name, type(module).__name__, _options(module)) for name, module in model.network.named_modules()]
     shapes = [tuple(parameter.shape) for parameter in model.parameters()]
     return f"{getattr(recipe.model, '__name__', 'network')} (layers {digest([layers, shapes])})"

@@ -58,6 +58,10 @@ class Recipe:
         """How many of this machine's GPUs the runs are spread over."""
         return torch.cuda.device_count() if self.may_use_gpu else 0
 
+    def clean_data(self, seed: int = 0) -> NoisyDataModule:
+        """This seed's splits, without training noise."""
+        return self.data.variant(noise=0.0, seed=seed)
+
     def build(self, run: Run, data: NoisyDataModule) -> Architecture:
         for cls, weight, output_axis in self.registered:  # a worker that was not forked has not run the user's script
             register_layer(cls, weight=weight, output_axis=output_axis)
@@ -83,7 +87,7 @@ class Recipe:
 
     def rehearse(self, runs: Iterable[Run]) -> int:
         """Refuse a wrong argument or selector before any training, and estimate the largest run's bytes."""
-        data = self.data.variant(noise=0.0, seed=0)
+        data = self.clean_data()
         by_model: dict[str, list[Run]] = {}
         for run in runs:
             by_model.setdefault(json.dumps(run.model_args), []).append(run)

@@ -132,7 +132,7 @@ def _measure(recipe: Recipe, model: Architecture, data: NoisyDataModule, trainer
     x, y = data.test[:COMPLEXITY_ROWS]
     totals, norms = complexity(model, [(x.to(model.device, dtype), y.to(model.device))])
     if recipe.scoring.scores:
-        clean = recipe.data.variant(noise=0.0, seed=data.seed) if data.noise else data
+        clean = recipe.clean_data(data.seed) if data.noise else data
         metrics |= recipe.scoring.measure(model, clean, data.val.y)
     return {"metrics": metrics | totals, "norms": norms}
 

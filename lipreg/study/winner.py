@@ -52,7 +52,7 @@ def keep_winner(folder: Folder, recipe: Recipe, executor: Executor, data_args: M
             return
         folder.save_weights(run.name, again["weights"])
     folder.delete_weights_except([finalist.weights_name for finalist, _ in finalists])
-    data = recipe.data.variant(noise=0.0, seed=run.seed)
+    data = recipe.clean_data(run.seed)
     with recipe.isolated():
         model = recipe.build(run, data)
     try:

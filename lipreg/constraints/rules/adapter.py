@@ -8,11 +8,11 @@ from torch import Tensor
 
 from lipreg.layers import local_part
 
-from .base import Group, Rule
+from .base import Group, Member, Rule
 
 
 class ShrinkAdapter(Rule):
-    stored = ("frozen_norm",)
+    state_keys = ("frozen_norm",)
 
     def after_update(self, group: Group, weights: list[Tensor]) -> Tensor:
         _shrink(group, norms := group.follow(weights), settling=False)
@@ -31,6 +31,12 @@ class ShrinkAdapter(Rule):
             )
         member.state["frozen_norm"] = frozen_norm.item()
         _shrink(group, norms, settling=True)
+
+    def settle_unsized(self, group: Group, weights: list[Tensor], norms: Tensor) -> None:
+        """The adapter waits for the input size: the frozen weight alone could exceed the bound for every size."""
+
+    def mark_settled(self, member: Member, weight: Tensor) -> None:
+        super().mark_settled(member, member.layer.weight)  # `weight` was merged before the adapter shrank
 
 
 def _shrink(group: Group, norms: Tensor, settling: bool) -> None:

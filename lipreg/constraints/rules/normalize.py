@@ -5,6 +5,8 @@ into that of ``W``; the weight is scaled back to ``W`` for the update, and norma
 ``gain``, which is ``sigma / c``, and a ``sample`` of ``N``, by which a weight that someone replaced is noticed.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
@@ -18,8 +20,12 @@ _REPLACED = 0.3  # SAM and Lookahead move a weight by less than this share, and 
 _LEAST_GAIN = 1e-12  # weight decay could take W further, to where its gradient overflows; N does not depend on it
 
 
+@dataclass(frozen=True)
 class Normalize(Rule):
-    stored, normalizes = ("gain", "sample"), True
+    """With ``is_approximate``, settling trusts the quick estimate of an unedited weight, as Miyato's method does."""
+
+    is_approximate: bool = False
+    state_keys, normalizes = ("gain", "sample"), True
 
     def convert_gradient(self, member: Member, gradient: Tensor, weight: Tensor) -> None:
         """``G <- (G - <G, N> u v^T / c) * c / sigma``. Until a convolution's size is known, sigma is a constant."""
@@ -47,9 +53,19 @@ class Normalize(Rule):
                 f"{weights[0].dtype}: scaling them back and forth at each step would make them drift. Use mixed "
                 "precision, such as 'bf16-mixed', or a projection with p=2."
             )
-        if group.trackers[0].needs_size and group.members[0].is_relative:
-            norms = group.bounds  # the scale waits for the norm at the real input size, so the weights stay as they are
         _normalize(group, weights, norms, earlier=_gains(group, weights))
+
+    def settle_unsized(self, group: Group, weights: list[Tensor], norms: Tensor) -> None:
+        """A relative scale needs the norm at the real input size, so until then its weights stay as they are."""
+        self.settle(group, weights, group.bounds if group.members[0].is_relative else norms)
+
+    def unsized_factor(self, member: Member) -> Tensor | float:
+        return member.state.get("gain", 1)
+
+    def is_settled(self, member: Member, weight: Tensor) -> bool:
+        if self.is_approximate and (estimate := member.tracker.estimate) and member.state:
+            return abs(estimate.value(weight).item() / member.bound - 1) < 1e-3
+        return super().is_settled(member, weight)
 
 
 def _gains(group: Group, weights: list[Tensor]) -> Tensor:
