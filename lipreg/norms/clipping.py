@@ -26,7 +26,8 @@ def clip_exactly_(matrix: Tensor, bound: float) -> float:
         unit = widened(unit)
     squares, vectors = torch.linalg.eigh(unit @ unit.T)
     squares += squares[-1] * 4 * torch.finfo(squares.dtype).eps  # what rounding may have hidden
-    first = int((squares <= (bound / size) ** 2).sum())  # the values ascend
+    limit = bound / size  # huge for a zero matrix: its square must overflow to infinity, where `**` would raise
+    first = int((squares <= limit * limit).sum())  # the values ascend
     kept, vectors = bound / squares[first:].sqrt(), vectors[:, first:]
     if first == 0:  # nothing of the old matrix is left, so none of its rounding errors should be
         matrix.copy_(((vectors * kept) @ (vectors.T @ unit)).to(matrix.dtype))

@@ -43,5 +43,6 @@ class SoundTracker(IterativeTracker):
         estimate, size = self.audit([self], [weight]).item(), largest_entry(matrix).item()
         wide = as_wide(matrix) / size
         gap = -wide @ wide.T
-        gap.diagonal().add_((_SLACK * max(estimate, bound) / size) ** 2)
+        limit = _SLACK * max(estimate, bound) / size
+        gap.diagonal().add_(limit * limit)  # for a zero matrix this overflows to infinity, where `**` would raise
         return estimate if torch.linalg.cholesky_ex(gap).info == 0 else operator.norm(weight, 2).item()

@@ -82,7 +82,7 @@ def test_layer_norms_serve_as_a_bound_that_the_model_meets(p):
     assert handle.bounds == pytest.approx(layer_norms(model, p, x))
 
 
-def test_what_the_bound_for_any_size_took_is_given_back():
+def test_the_shrinking_for_an_unknown_input_size_is_undone_once_it_is_known():
     model = small_cnn()
     original = copy.deepcopy(model.state_dict())
     _, handle = attach(model, true_norms(model, 2), 2)
@@ -92,7 +92,7 @@ def test_what_the_bound_for_any_size_took_is_given_back():
     torch.testing.assert_close(model.state_dict(), original)
 
 
-def test_weights_loaded_before_the_first_forward_get_nothing_back():
+def test_weights_loaded_before_the_first_forward_are_not_scaled_up():
     layer = nn.Conv1d(1, 1, 3)
     _, handle = attach(layer, 0.1, 2)
     layer.weight.data.fill_(0.01)
@@ -140,6 +140,17 @@ def test_a_zero_weight_can_learn(kind, p, recwarn):
     handle.remove()
     assert model[6].weight.norm() > 0.01
     assert any("'6' is left free" in str(warning.message) for warning in recwarn) == (kind != "absolute")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("method", ["rescale", "clip"])
+def test_a_strict_bound_leaves_a_wide_zero_weight_alone(method, dtype):
+    layer = nn.Linear(100, 100, dtype=dtype)
+    nn.init.zeros_(layer.weight)
+    optimizer, _ = attach(layer, 1, 2, method=method, strict=True)
+    layer.weight.grad = torch.zeros_like(layer.weight)
+    optimizer.step()
+    assert not layer.weight.any()
 
 
 def test_a_heavy_first_projection_is_reported():
