@@ -57,6 +57,8 @@ class HalfAbs(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Act along axis 1 of a `(batch, features, ...)` tensor."""
+        if x.ndim < 2:
+            raise ValueError(f"HalfAbs needs a (batch, features, ...) input, got shape {tuple(x.shape)}.")
         slopes = (torch.arange(x.shape[1], device=x.device) % 2 * 2 - 1).to(x.dtype)  # below zero: -1, 1, -1, ...
         # An exported graph has the PReLU, which `lipschitz_bound` knows. Its backward pass is slow on a CPU.
         if torch.compiler.is_exporting():

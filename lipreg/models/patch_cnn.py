@@ -13,6 +13,8 @@ from lipreg.models.base import Architecture, TrainingOptions
 from lipreg.models.blocks import dense_layers, dropout_layer, hidden_layer, image_shape
 from lipreg.models.centering import Center
 
+_MOST_ENLARGEMENT = 16  # padding may make the image this many times as long as its longer side
+
 
 class PatchCNN(Architecture):
     """A network for certified training on images.
@@ -29,7 +31,7 @@ class PatchCNN(Architecture):
         hidden: The width of each dense layer after them.
         dropout: The share of each hidden layer's units that is dropped in training.
         batch_norm: Whether each hidden layer has BatchNorm, which is not orthogonal.
-        temperature: That of the loss.
+        temperature: The loss sees ``logits / temperature``. With a ``radius``, it is that of `margin_loss`.
         **options: The optimizer, the schedule, the ``radius`` to train for and the penalties: see `TrainingOptions`.
 
     Examples:
@@ -53,13 +55,19 @@ class PatchCNN(Architecture):
         **options: Unpack[TrainingOptions],
     ) -> None:
         channels, height, width = image_shape(input_shape)
+        stages = [_stage(stage) for stage in stages]
+        shrinkage = math.prod(patch for patch, _, _ in stages)
+        if shrinkage > _MOST_ENLARGEMENT * max(height, width):
+            raise ValueError(
+                f"The stages' patches together span {shrinkage} pixels a side, so a {height}x{width} image would be "
+                "nearly all padding. Use fewer stages or smaller patches."
+            )
         convolutions: list[nn.Module] = []
-        for patch, filters, depth in map(_stage, stages):
+        for patch, filters, depth in stages:
             for size in (patch, *[1] * depth):
                 convolutions += hidden_layer(nn.Conv2d(channels, filters, size, stride=size), batch_norm, HalfAbs)
                 convolutions += dropout_layer(dropout)
                 channels = filters
-        shrinkage = math.prod(patch for patch, _, _ in stages)
         rows, columns = math.ceil(height / shrinkage), math.ceil(width / shrinkage)
         margins = (0, columns * shrinkage - width, 0, rows * shrinkage - height)
         *dense, head = dense_layers((channels * rows * columns, *hidden), num_classes, dropout, batch_norm, HalfAbs)

@@ -30,6 +30,8 @@ def test_bad_sizes_are_named():
         GroupSort(1)
     with pytest.raises(ValueError, match=r"group_size=2, got shape \(4, 3\)"):
         GroupSort()(torch.zeros(4, 3))
+    with pytest.raises(ValueError, match=r"HalfAbs needs .* got shape \(4,\)"):
+        HalfAbs()(torch.zeros(4))
 
 
 @pytest.mark.parametrize("shape", [(5, 6), (0, 6), (2, 3, 3, 4)])

@@ -26,7 +26,7 @@ def test_an_orthogonal_body_has_constant_one_and_learns_a_certified_margin():
     assert (certificate.radii[:20] <= attack(model, [(x[:20], y[:20])], 2, steps=10).radii).all()
 
 
-@pytest.mark.parametrize("stages", [[4, 16, 1], [(4, 16)], [(0, 16, 1)], [(2, 16, -1)]])
+@pytest.mark.parametrize("stages", [[4, 16, 1], [(4, 16)], [(0, 16, 1)], [(2, 16, -1)], [(2, 1, 0)] * 20])
 def test_a_bad_stage_is_named(stages):
     with pytest.raises(ValueError, match=r"patch|depth"):
         PatchCNN((3, 8, 8), 2, stages)
