@@ -91,8 +91,8 @@ class Folder:
     def save(self, name: str, record: Record) -> None:
         write_whole(self.path / "records" / f"{name}.json", json.dumps(record))
         if record["status"] != "failed":
-            for keeps_best in (False, True):
-                self.checkpoint(name, keeps_best).unlink(missing_ok=True)
+            for file in self.path.glob(f"unfinished/{name}[.-]*"):  # its checkpoints, and a draft that a kill left
+                file.unlink()
 
     def save_weights(self, name: str, by_stage: Mapping[str, bytes]) -> None:
         for stage, content in by_stage.items():

@@ -17,6 +17,7 @@ import joblib
 import torch
 from joblib.externals.loky.backend import get_context
 
+from lipreg.checks import whole_number
 from lipreg.data.memory import total_memory
 from lipreg.study.folder import Record
 from lipreg.study.recipe import Recipe, runs_per_gpu
@@ -57,6 +58,7 @@ def count_workers(recipe: Recipe, run_bytes: int, asked: int | None) -> int:
         if recipe.gpus:
             processors = recipe.gpus * min(runs_per_gpu(run_bytes), max(1, processors // recipe.gpus))
         asked = max(1, int(min(processors, total_memory() / needed)))
+    asked = whole_number("workers", asked)
     return min(asked, MOST_WORKERS_ON_WINDOWS) if sys.platform == "win32" else asked
 
 

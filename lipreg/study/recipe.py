@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
@@ -86,12 +87,15 @@ class Recipe:
         return Trainer(max_epochs=self.epochs, callbacks=list(callbacks), logger=logger, **arguments)
 
     def rehearse(self, runs: Iterable[Run]) -> int:
-        """Refuse a wrong argument or selector before any training, and estimate the largest run's bytes."""
+        """Refuse a wrong argument or selector before any training, and estimate the largest run's bytes.
+
+        It also names the layers that cannot be constrained, since the runs' own warnings are hidden.
+        """
         data = self.clean_data()
         by_model: dict[str, list[Run]] = {}
         for run in runs:
             by_model.setdefault(json.dumps(run.model_args), []).append(run)
-        sizes = []
+        sizes, obstacles = [], {}
         with self.isolated():
             try:
                 self.trainer()
@@ -103,7 +107,9 @@ class Recipe:
                     model = self.build(alike[0], data)
                     sizes.append(_values_in_training(model, torch.zeros(2, *data.input_shape), data.batch_size))
                     for run in alike:
-                        chosen_layers(run, model)
+                        obstacles |= {layer.name: layer.obstacle() for layer in chosen_layers(run, model)}
+        if free := [f"{name} ({reason})" for name, reason in obstacles.items() if reason]:
+            rank_zero_warn(f"These layers cannot be constrained, and are free in every run: {abridged(free, 4)}.")
         return TRAINING_BYTES_PER_VALUE * max(sizes)
 
     @contextmanager

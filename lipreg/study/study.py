@@ -131,8 +131,7 @@ class Study:
         Raises:
             FileExistsError: The folder holds other files, or a study with other data or settings.
         """
-        workers = None if workers is None else whole_number("workers", workers)
-        study = self._added_to(Folder(out).manifest()) if out and Folder(out).holds_study else self
+        study = self._added_to(out)
         recipe = study._recipe()
         fingerprints = list(manifest.fingerprints(recipe.data, study.seeds))
         content = study._manifest(recipe, fingerprints[-1])
@@ -157,21 +156,23 @@ class Study:
     def expected_seconds(self, out: str | os.PathLike[str] | None = None, *, workers: int | None = None) -> float:
         """Roughly how long `run` would train on this machine, from a few timed steps of each method.
 
-        The arguments are those of `run`. Runs that have ended in the folder do not count.
+        The arguments are those of `run`. Runs that have ended in ``out``, if it is given, do not count.
         """
         records = Folder(out).records() if out else {}
-        ended = {name for name, record in records.items() if record["status"] != "failed"}
-        by_method: dict[str, list[Run]] = defaultdict(list)
-        for trial in trials(self.methods, self.noise, self.seeds):
-            if trial.run.name not in ended:
-                ended.add(trial.run.name)  # several methods may share it
-                by_method[trial.method].append(trial.run)
-        if not by_method:
+        counted = {name for name, record in records.items() if record["status"] != "failed"}
+        study = self._added_to(out)
+        alike: dict[tuple[str, bool], list[Run]] = defaultdict(list)  # by method, and by whether they are constrained
+        for trial in trials(study.methods, study.noise, study.seeds):
+            for run in filter(None, (trial.run.reference, trial.run)):
+                if run.name not in counted:
+                    counted.add(run.name)  # several methods may share it
+                    alike[trial.method, bool(run.constraint)].append(run)
+        if not alike:
             return 0.0
-        recipe = self._recipe()
-        workers = count_workers(recipe, recipe.rehearse(runs[0] for runs in by_method.values()), workers)
-        seconds = sum(len(runs) * run_seconds(recipe, runs[0]) for runs in by_method.values())
-        return seconds / min(workers, sum(map(len, by_method.values())))
+        recipe = study._recipe()
+        workers = count_workers(recipe, recipe.rehearse(runs[0] for runs in alike.values()), workers)
+        seconds = sum(len(runs) * run_seconds(recipe, runs[0]) for runs in alike.values())
+        return seconds / min(workers, sum(map(len, alike.values())))
 
     @property
     def _builder(self) -> Any:
@@ -191,8 +192,11 @@ class Study:
     def _source_name(self) -> str:
         return Path(self._source_args.get("source", "data")).name
 
-    def _added_to(self, earlier: Mapping[str, Any]) -> "Study":
-        """This study, with the seeds and methods of the one that a folder's manifest describes."""
+    def _added_to(self, out: str | os.PathLike[str] | None) -> "Study":
+        """This study, with the seeds and methods of the one in that folder, if it holds one."""
+        if not (out and Folder(out).holds_study):
+            return self
+        earlier = Folder(out).manifest()
         settings = earlier["settings"]
         return replace(
             self,

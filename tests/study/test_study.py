@@ -305,6 +305,8 @@ def test_a_long_run_resumes_from_its_last_epoch_as_if_it_had_not_stopped(tiny, a
     study = tiny(methods=methods, seeds=1, epochs=5, model=model, model_args={"lr": 0.3}, keep_model=False)
     whole = study.run("whole", workers=1)
     epochs = interrupt(study, "stopped", monkeypatch, after)
+    next(Path("stopped/unfinished").iterdir()).with_suffix(".draft").touch()  # as if killed while it saved
+    monkeypatch.setattr("lipreg.study.resuming.SECONDS_BETWEEN_SAVES", 60)
     resumed = study.run("stopped", workers=1)
     assert epochs == left
     pd.testing.assert_frame_equal(untimed(resumed), untimed(whole), check_exact=True)
@@ -326,6 +328,27 @@ def test_the_expected_time_counts_the_steps_that_are_left(tiny, finished, monkey
     assert tiny().expected_seconds(workers=2) == pytest.approx(6 * 4 * steps * 0.25 / 2)
     assert tiny(seeds=3).expected_seconds(finished.path, workers=1) == pytest.approx(3 * 4 * steps * 0.25)
     assert tiny().expected_seconds(finished.path) == 0
+    one_run = 4 * steps * 0.25
+    assert tiny(methods=[], seeds=3).expected_seconds(finished.path, workers=1) == pytest.approx(3 * one_run)
+    needs_reference = tiny(methods=[dropout(0.3) + projection(1, fractions=[0.5])], seeds=1)
+    assert needs_reference.expected_seconds(workers=1) == pytest.approx(3 * one_run)
+    accumulating = tiny(methods=[], seeds=1, trainer_args={"accumulate_grad_batches": 2})
+    assert accumulating.expected_seconds(workers=1) == pytest.approx(one_run)
+    diverging = tiny(methods=[projection(1, bounds=[1e30])], seeds=1, model_args={"hidden": (16,), "lr": 1e30})
+    assert diverging.expected_seconds(workers=1) == pytest.approx(2 * one_run)
+    with pytest.raises(ValueError, match="workers must be"):
+        tiny().expected_seconds(workers=0)
+
+
+def test_a_layer_that_cannot_be_constrained_is_named(tiny):
+    def partly_parametrized(input_shape, num_classes):
+        network = dropping(input_shape, num_classes)
+        torch.nn.utils.parametrizations.weight_norm(network[0])
+        return network
+
+    study = tiny(methods=[projection(1, bounds=[1.0])], seeds=1, epochs=1, model=partly_parametrized, model_args={})
+    with pytest.warns(UserWarning, match=r"free in every run: network.0 \(its weight is already parametrized\)"):
+        replace(study, keep_model=False).run(workers=1)
 
 
 def test_a_run_that_stopped_after_its_last_epoch_is_only_measured(tiny, monkeypatch):
