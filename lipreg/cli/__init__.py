@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from lipreg.cli.parser import build_parser
 
-MISTAKES = (ValueError, TypeError, OSError, ImportError, FloatingPointError, argparse.ArgumentError)
+USER_ERRORS = (ValueError, TypeError, OSError, ImportError, FloatingPointError, argparse.ArgumentError)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nlipreg: interrupted", file=sys.stderr)
         return 130
-    except MISTAKES as error:
+    except USER_ERRORS as error:
         if os.environ.get("LIPREG_TRACEBACK"):
             raise
         print("lipreg: error:", *str(error).split(), file=sys.stderr)

@@ -20,7 +20,7 @@ from lipreg.prediction.stored import read_model_file
 
 
 def run(arguments: list[str]) -> int:
-    warnings.filterwarnings("ignore", "LightningCLI's args parameter")  # they are the command line's, less "fit"
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter")  # `args` is sys.argv without "fit"
     warnings.filterwarnings("ignore", ".*does not have many workers")  # batches are slices of tensors in memory
     warnings.filterwarnings("ignore", ".*smaller than the logging interval")  # the models log once an epoch
     try:

@@ -38,7 +38,7 @@ class Constraint:
         )
         self._replicas, self._watch = Replicas(), DivergenceWatch()
         self._groups: dict[tuple[Member, ...], list[Group]] = {}
-        self._prepared: list[Member] = []  # whose rules have readied them for an update that has not ended yet
+        self._prepared: list[Member] = []  # scaled back by `before_update`, and not yet normalized again
         for member in members if self._network else ():
             member.asked = None
 
@@ -54,7 +54,7 @@ class Constraint:
                 raise ValueError(f"No optimizer updates any of the layers to constrain: {names}.")
             if state:
                 self.load_state_dict(state)
-            self._membership.hooks += self._network.watch(self._take_on, self._replicas) if self._network else []
+            self._membership.hooks += self._network.watch(self._hold_traced, self._replicas) if self._network else []
             if example_input is not None and (self._network or any(each.tracker.needs_size for each in members)):
                 run_example(self._model, example_input)
             self.settle()
@@ -64,7 +64,7 @@ class Constraint:
         return self
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
-        """Move over to these optimizers, if they have replaced those that the constraint is attached to."""
+        """Move the hooks to these optimizers, if they have replaced those that the constraint is attached to."""
         if list(optimizers) != list(self._membership.optimizers):
             self._membership.hook_into(optimizers, self._before_update, self._after_update, self._before_forward)
             self.settle()
@@ -85,7 +85,7 @@ class Constraint:
 
     @contextmanager
     def settled(self, copy: nn.Module | None = None) -> Iterator[list[Tensor]]:
-        """Settle for the length of a ``with`` block, after which training goes on exactly as if no one had looked.
+        """Settle for the length of a ``with`` block, and then restore the weights and the state exactly.
 
         Args:
             copy: A copy of the model to settle in its place, such as an average of its weights.
@@ -94,14 +94,14 @@ class Constraint:
             The weights that settling changed. They change back, so clone what you keep of them.
         """
         self._reshard()
-        members = self._held if copy is None else self._twins(copy)
+        members = self._held if copy is None else self._members_for_copy(copy)
         changes = [self._renew_bounds] * (copy is None) + [lambda: self._settle_and_check(members)]
         with settling.undone_afterwards(members, changes) as changed:
             yield changed
 
     def settle_copy(self, copy: nn.Module) -> None:
-        """Impose the same bounds on a copy of the model for good."""
-        self._settle(self._twins(copy))
+        """Impose the same bounds on a copy of the model, permanently."""
+        self._settle(self._members_for_copy(copy))
 
     def remove(self) -> None:
         """Settle the weights, and take every hook off the model and the optimizers."""
@@ -111,7 +111,7 @@ class Constraint:
             self.detach()
 
     def abort(self) -> None:
-        """Like `remove`, after an exception: it trusts no half-written state and waits for no other rank."""
+        """Like `remove`, after an exception. Other ranks may be gone, so it sends nothing and skips sharded weights."""
         self._replicas.are_several = False
         intact = [m for m in self._held if m.layer.parameter is not None and not is_sharded(m.parameter)]
         try:
@@ -121,7 +121,7 @@ class Constraint:
 
     def detach(self) -> None:
         """Take the hooks off and leave the weights as they are."""
-        self._membership.disband()
+        self._membership.detach()
 
     def __enter__(self) -> Self:
         return self
@@ -158,13 +158,13 @@ class Constraint:
 
     @property
     def _held(self) -> list[Member]:
-        """Empty once the constraint is detached, though `bounds` and `summary` still tell what was."""
+        """The members to act on: none after `detach`, though `bounds` and `summary` still report them."""
         return list(self._membership.held) if self._membership.optimizers else []
 
     def _before_forward(self, optimizer: Optimizer) -> None:
-        """An optimizer such as LBFGS runs the model again in the middle of its update."""
+        """Normalize the weights again if an optimizer such as LBFGS runs the model in the middle of its update."""
         if self._prepared:
-            self._impose(self._prepared)
+            self._apply_rules(self._prepared)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         self._reshard()
@@ -174,14 +174,14 @@ class Constraint:
             self._renew_bounds()
             self._network.check_traced([member.layer for member in used])
         new, unsized = self._membership.hold(members), [member for member in used if member.tracker.needs_size]
-        if unsized:  # a convolution whose weight is used without calling its module is taken on large inputs
+        if unsized:  # if a convolution's module was never called, it has no sizes, and gets its norm on large inputs
             seen = self._replicas.pooled(self._membership.sizes.seen())
             self._membership.adopt_sizes(unsized, {m.layer.name: seen.get(m.layer.name, []) for m in unsized})
         if new or unsized:
             self._renew_bounds()
             self._settle(self._held if self._network else list(dict.fromkeys(new + unsized)))
-        if news := self._membership.sizes.seen(news_only=True):
-            self._membership.adopt_sizes([member for member in self._held if not member.tracker.needs_size], news)
+        if sizes := self._membership.sizes.seen(changed_only=True):
+            self._membership.adopt_sizes([member for member in self._held if not member.tracker.needs_size], sizes)
         if due := [member for member in used if member.rule.normalizes and member not in self._prepared]:
             self._prepared += due
             for group in self._grouped(due):
@@ -196,12 +196,12 @@ class Constraint:
         rate = max((each["lr"] for each in optimizer.param_groups if isinstance(each.get("lr"), float)), default=1.0)
         for tracker in (member.tracker for member in members if member.tracker.is_iterative):
             tracker.pace.expect(rate)
-        self._impose(
+        self._apply_rules(
             self._prepared or [m for m in members if m in held and not (m.rule.normalizes or m.tracker.needs_size)]
         )
 
-    def _impose(self, members: Sequence[Member]) -> None:
-        self._share_statistics(members)
+    def _apply_rules(self, members: Sequence[Member]) -> None:
+        self._broadcast_statistics(members)
         for group in self._grouped(members):
             for weights in group.weights():
                 self._watch.record(group.names, group.rule.after_update(group, weights))
@@ -209,12 +209,12 @@ class Constraint:
 
     def _grouped(self, members: Sequence[Member]) -> list[Group]:
         if (key := tuple(members)) not in self._groups:
-            if len(self._groups) >= 16:  # a model that uses other layers at each step has no end of keys
+            if len(self._groups) >= 16:  # limits the cache for a model that uses other layers at each step
                 self._groups.clear()
             self._groups[key] = grouped(key, self._replicas)
         return self._groups[key]
 
-    def _take_on(self, layers: Sequence[Layer]) -> None:
+    def _hold_traced(self, layers: Sequence[Layer]) -> None:
         """Hold the layers of a network that has just been traced."""
         self._renew_bounds()
         self._settle(self._membership.hold([m for m in self._membership.trainable() if m.layer in layers]))
@@ -234,20 +234,20 @@ class Constraint:
 
     @torch.inference_mode(False)
     def _settle(self, members: Sequence[Member]) -> None:
-        self._share_statistics(members)
-        settling.settle(members, self._replicas, self._watch, warns=self._settings.erases)
+        self._broadcast_statistics(members)
+        settling.settle(members, self._replicas, self._watch, warns=self._settings.warns_of_shrinking)
 
-    def _twins(self, copy: nn.Module) -> list[Member]:
+    def _members_for_copy(self, copy: nn.Module) -> list[Member]:
         layers = {layer.name: layer for layer in all_layers(copy)}
-        return [member.twin(layers[member.layer.name]) for member in self._membership.held]
+        return [member.for_copy(layers[member.layer.name]) for member in self._membership.held]
 
-    def _share_statistics(self, members: Sequence[Member]) -> None:
-        """Between DDP's broadcasts each rank has a running variance of its own, which would part the replicas."""
+    def _broadcast_statistics(self, members: Sequence[Member]) -> None:
+        """Take rank 0's running variances. Each rank has its own, and would rescale BatchNorm by another factor."""
         if self._replicas.are_several and members:
             statistics = [tensor for member in members for tensor in member.layer.operator.statistics()]
-            self._replicas.share(statistics, members[0].parameter.device)
+            self._replicas.broadcast(statistics, members[0].parameter.device)
 
     def _reshard(self) -> None:
-        """After a forward pass with no backward, FSDP2 leaves a gathered copy in place of the real parameter."""
+        """Restore FSDP2's sharded parameters: a forward pass with no backward leaves gathered copies in their place."""
         for module in self._fsdp_modules:
             module.reshard()  # type: ignore[operator]

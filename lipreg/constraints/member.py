@@ -25,8 +25,9 @@ class Member:
         is_relative: Whether ``asked`` is a multiple of ``reference``.
         reference: The layer's norm at the start, once that has been taken.
         state: The rule's own numbers and tensors.
-        withheld: The factor by which a convolution was shrunk while its input size was not known.
-        settled_as: The weight's fingerprint when it was last settled, and the bound that it then met on today's sizes.
+        withheld: The factor that undoes a convolution's provisional shrinking: see `Rule.settle_unsized`.
+        settled_as: The weight's fingerprint and bound when it was last settled. A new input size sets that bound to
+            None, so that the weight is settled again.
     """
 
     layer: Layer
@@ -51,7 +52,7 @@ class Member:
 
     @property
     def bound(self) -> float:
-        """A layer that starts at zero has no scale to be relative to, and is left free."""
+        """The absolute bound. It is infinite for a layer that starts at zero, which has no norm to be relative to."""
         if self.reference is None:
             return self.asked
         return self.asked * self.reference if self.reference else math.inf
@@ -64,7 +65,7 @@ class Member:
         if self.tracker.needs_size and self.settled_as and self.settled_as[0] == fingerprint(self.layer.weight):
             local_part(self.parameter).mul_(self.rule.unsized_factor(self))
 
-    def twin(self, layer: Layer) -> "Member":
+    def for_copy(self, layer: Layer) -> "Member":
         """The same constraint on the layer's counterpart in a copy of the model."""
         return replace(
             self, layer=layer, tracker=self.tracker.renewed(layer.operator), state={}, withheld=None, settled_as=None

@@ -30,21 +30,21 @@ class Membership:
         self.hooks: list[Any] = [self.sizes]
 
     def hook_into(self, optimizers: Iterable[Optimizer], *actions: Action) -> None:
-        """Leave the former optimizers, and run the actions around each update of these: see `around_updates`."""
+        """Unhook the former optimizers, and run the actions around each update of these: see `around_updates`."""
         for hook in (hook for hooks in self.optimizers.values() for hook in hooks):
             hook.remove()
         self.optimizers, self._owned = {}, {}
         for each in dict.fromkeys(optimizers):
             self.optimizers[each] = around_updates(each, *actions)
 
-    def disband(self) -> None:
-        """Take every hook off, and give up the weights."""
+    def detach(self) -> None:
+        """Take every hook off, and release the weights for other constraints."""
         self.hook_into([])
         while self.hooks:
             self.hooks.pop().remove()
         release(self)
 
-    __del__ = disband  # a constraint that is dropped with its optimizer must not go on converting gradients
+    __del__ = detach  # a constraint that is dropped with its optimizer must not go on converting gradients
 
     def members_of(self, optimizer: Optimizer) -> list[Member]:
         layout = [len(group["params"]) for group in optimizer.param_groups]  # fine-tuning adds groups as it goes
@@ -55,7 +55,7 @@ class Membership:
         return self._owned[optimizer][1]
 
     def updated_by(self, optimizer: Optimizer) -> list[Member]:
-        """An optimizer moves whatever has a gradient, even if it was frozen since, as StyleGAN's loop does."""
+        """The members that a step may move, including any that were frozen after backward, as in StyleGAN's loop."""
         return [
             each for each in self.members_of(optimizer) if (w := each.parameter).requires_grad or w.grad is not None
         ]
@@ -66,7 +66,7 @@ class Membership:
         ]
 
     def hold(self, members: Sequence[Member]) -> list[Member]:
-        """Take on those of the members that are ready, and return the new ones."""
+        """Start to hold those of the members that are ready, and return the new ones."""
         new = [member for member in members if member not in self.held and not self.waits_for(member)]
         if new:
             claim([member.layer for member in new], self)
@@ -77,7 +77,7 @@ class Membership:
         return new
 
     def adopt_sizes(self, members: Sequence[Member], seen: Mapping[str, Sequence[Size]]) -> None:
-        """Tell the trackers their input sizes. The hooks only record, as no weight may change in a forward pass."""
+        """Tell the trackers their input sizes. The forward hooks only record them: no weight may change there."""
         for member in members:
             if member.layer.name in seen and member.tracker.add_sizes(seen[member.layer.name]) and member.settled_as:
                 member.settled_as = member.settled_as[0], None

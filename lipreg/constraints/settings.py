@@ -21,13 +21,17 @@ ConvNorm = Literal["operator", "reshape"]
 
 
 class Settings(ABC):
-    """What both constraints are told. ``erases`` is whether a heavy first shrinking is probably a mistake,
-    and ``goal`` starts the summary."""
+    """The arguments that both constraints take.
+
+    Attributes:
+        goal: The start of the summary's first sentence.
+        warns_of_shrinking: Whether to warn if the first settling shrinks a layer heavily.
+    """
 
     p = 2.0
     goal = method = ""
     network: bool | str = False
-    strict = erases = False
+    strict = warns_of_shrinking = False
 
     def __init__(self, name: str, bound: Bound, layers: Selectors | None, relative: bool, below: float | None) -> None:
         self.layers = None if layers is None else as_selectors(layers)
@@ -42,7 +46,7 @@ class Settings(ABC):
             self.bound = number(name, bound, below=below)
 
     def choose(self, candidates: Sequence[Layer]) -> dict[Layer, float]:
-        """The chosen layers and their bounds. A relative bound takes BatchNorm only by name."""
+        """The chosen layers and their bounds. With ``relative``, BatchNorm is chosen only if a selector names it."""
 
         def is_optional(layer: Layer) -> bool:
             return layer.optional or (self.relative and layer.operator.is_diagonal)
@@ -60,11 +64,11 @@ class Settings(ABC):
         if obstacles:
             warnings.warn(f"These layers cannot be constrained: {reasons}.", stacklevel=4)
         able = {layer: bound for layer, bound in chosen.items() if layer.name not in obstacles}
-        members = [Member(layer, *self._treatment(layer), bound, self.relative) for layer, bound in able.items()]
+        members = [Member(layer, *self._rule_and_tracker(layer), bound, self.relative) for layer, bound in able.items()]
         return members, obstacles
 
     def layer_bounds(self, model: nn.Module, members: Sequence[Member]) -> Any:
-        """With ``network``, what will tell the members their bounds."""
+        """With ``network``, the `LayerBounds` that derives each member's bound from the traced graph; else None."""
         if self.network:
             from lipreg.bounds.layer_bounds import LayerBounds  # the tracer is slow to import
 
@@ -72,7 +76,7 @@ class Settings(ABC):
         return None
 
     @abstractmethod
-    def _treatment(self, layer: Layer) -> tuple[rules.Rule, Tracker]: ...
+    def _rule_and_tracker(self, layer: Layer) -> tuple[rules.Rule, Tracker]: ...
 
     def _obstacle(self, layer: Layer) -> str | None:
         return layer.obstacle()
@@ -93,7 +97,7 @@ class ProjectionSettings(Settings):
     ) -> None:
         super().__init__("bound", bound, layers, relative, below=None)
         self.p, self.method = as_order(p), one_of("method", method, get_args(ProjectionMethod))
-        self.strict, self.erases = one_of("strict", strict, (True, False)), not relative
+        self.strict, self.warns_of_shrinking = one_of("strict", strict, (True, False)), not relative
         self.network = network if isinstance(network, str) else one_of("network", network, (True, False, "a glob"))
         if method == "orthogonal" and self.p != 2:
             raise ValueError(f"method='orthogonal' sets singular values, so it needs p=2, got p={p!r}.")
@@ -105,7 +109,7 @@ class ProjectionSettings(Settings):
             "Projection keeps " + (f"the constant of {whole} at most {self.bound:.4g}, with " if network else "") + kept
         )
 
-    def _treatment(self, layer: Layer) -> tuple[rules.Rule, Tracker]:
+    def _rule_and_tracker(self, layer: Layer) -> tuple[rules.Rule, Tracker]:
         operator: Any = layer.operator
         is_exact = self.p != 2 or operator.is_diagonal
         tracker = (
@@ -148,7 +152,7 @@ class SpectralSettings(Settings):
             return "only a projection can hold a LoRA adapter"
         return "its gradient is sparse" if getattr(layer.module, "sparse", False) is True else layer.obstacle()
 
-    def _treatment(self, layer: Layer) -> tuple[rules.Rule, Tracker]:
+    def _rule_and_tracker(self, layer: Layer) -> tuple[rules.Rule, Tracker]:
         operator: Any = layer.operator
         rule = rules.Normalize(is_approximate=self.iterations == 1 and self.conv == "reshape")
         return rule, IterativeTracker(operator.flattened() if self.conv == "reshape" else operator, self.iterations)

@@ -16,13 +16,13 @@ from .member import Member
 
 
 def settle(members: Sequence[Member], replicas: Replicas, watch: DivergenceWatch, warns: bool) -> None:
-    """Settle the members that have changed since they last were. ``warns`` reports a heavy first shrinking."""
+    """Settle the members that have changed since their last settling. ``warns`` reports a heavy first shrinking."""
     found: dict[Member, float] = {}
     first = [member for member in members if warns and member.settled_as is None and member.bound]
     for whole in grouped(members, replicas):
         for weights in whole.weights():
             settled = torch.tensor(list(map(whole.rule.is_settled, whole.members, weights)), device="cpu")
-            replicas.share([settled], weights[0].device)
+            replicas.broadcast([settled], weights[0].device)
             if due := {m: w for m, w, done in zip(whole.members, weights, settled.tolist(), strict=True) if not done}:
                 found |= _settle_group(Group(list(due), replicas), list(due.values()), watch)
     excess = sorted(((found.get(member, 0) / member.bound, member.layer.name) for member in first), reverse=True)
@@ -65,7 +65,7 @@ def _settle_group(group: Group, weights: list[Tensor], watch: DivergenceWatch) -
             weight.mul_(member.withheld)
         member.withheld = None
     norms = group.tracking.converge(group.trackers, weights)
-    group.replicas.share([norms])
+    group.replicas.broadcast([norms])
     watch.record(group.names, norms)
     found = dict(zip(group.members, norms.tolist(), strict=True))
     for member, norm in found.items():
@@ -81,7 +81,7 @@ def _settle_group(group: Group, weights: list[Tensor], watch: DivergenceWatch) -
 
 
 def _take_reference(member: Member, norm: float) -> None:
-    """A bound of 0 is what `layer_norms` gives for a layer that starts at zero, and is accepted for such a layer."""
+    """Record the starting norm. A bound of 0, which `layer_norms` gives a zero layer, is refused for any other."""
     name = member.layer.name
     if norm and not member.asked:
         raise ValueError(f"The bound for {name!r} must be a positive number: 0 would erase the layer.")

@@ -16,7 +16,7 @@ def layers_of(state: Mapping[str, Any], normalizes: bool) -> Mapping[str, Any]:
 
 
 def _from_format_1(layer: Mapping[str, Any], normalizes: bool) -> dict[str, Any]:
-    """Format 1 had one input size and two Lanczos steps in every update. A projection's "gain" was what it withheld."""
+    """Format 1 has one input size and two Lanczos steps in every update, and stores ``withheld`` as ``gain``."""
     return {
         **layer,
         "sizes": [layer["size"]] if layer["size"] else None,

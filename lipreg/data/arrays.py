@@ -64,7 +64,7 @@ def read_samples(source: Any) -> np.ndarray:
 
 @contextmanager
 def _open_npz(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
-    """Give the archive, and its keys by their lower case. Nothing is unpickled."""
+    """Yield the archive, and its keys by their lower-case form. Nothing is unpickled."""
     if path.exists() and not zipfile.is_zipfile(path):
         raise ValueError(f"{path} is not an .npz archive, which is the only kind of file for arrays and images.")
     with np.load(path, allow_pickle=False) as archive:

@@ -31,7 +31,7 @@ class Samples(Dataset[Batch]):
     """One split, in memory. ``samples[rows]`` gives the model's inputs and targets for an index, a slice or a list.
 
     Attributes:
-        x: The stored inputs.
+        x: The inputs, before pixels are scaled.
         y: Class indices, or a continuous target.
         pixels: Whether ``x`` runs from 0 to 255, to be scaled to [-1, 1] on the way out.
         augmentation_seed: The seed of the crops and flips in training, or None for none.

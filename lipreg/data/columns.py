@@ -1,4 +1,4 @@
-"""Give each column of a table one meaning: numbers or categories. What could be either is an error."""
+"""Decide whether each column of a table holds numbers or categories. An ambiguous column is an error."""
 
 import re
 import unicodedata
@@ -16,7 +16,7 @@ NO_LABEL = ("?", "na", "n/a", "nan", "null", "<na>", "#n/a")
 _NO_NUMBER = (*NO_LABEL, "none", "nil", "n.a.", "missing", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\ufeff\0]")
 _MARKED = re.compile("[.,][0-9]").search
-# pandas.read_csv makes these texts missing, so they cannot be categories if its rows are to get a file's features.
+# pandas.read_csv reads these texts as missing. So does lipreg, so that a file and its DataFrame give the same features.
 _NO_VALUE = r"#N/A( N/A)?|#NA|-?1\.#(IND|QNAN)|-?(NaN|nan)|<NA>|N/A|n/a|NA|NULL|null|None"
 
 
@@ -40,7 +40,7 @@ def as_categories(column: pd.Series, *, literal: bool = False) -> pd.Series:
 
 
 def as_known_categories(column: pd.Series, known: list[str]) -> pd.Series:
-    """Spell categories as ``known`` does, in case and as numbers: pandas reads a file's ``007`` and ``7.0`` as 7."""
+    """Match values to the ``known`` categories in any case, and by value: pandas reads ``007`` and ``7.0`` as 7."""
     typed, column = column.dtype.kind in "iuf", as_categories(column)
     names = pd.Series([*known, *column.cat.categories], dtype=str)
     keys = pd.to_numeric(names, errors="coerce").astype(float).astype(object).fillna(names.str.casefold())
@@ -53,7 +53,11 @@ def as_known_categories(column: pd.Series, known: list[str]) -> pd.Series:
 
 
 def find_decimal_mark(table: pd.DataFrame, columns: Columns, doubtful: str) -> str | None:
-    """Return the mark that the table's texts show, if any. Else refuse a number like 1,234 with a ``doubtful`` mark."""
+    """Return the decimal mark that the table's unambiguous numbers use, or None if it has none.
+
+    Raises:
+        ValueError: If it has none, but has an ambiguous one, such as 1,234, whose mark is among ``doubtful``.
+    """
     texts = table.loc[:, ~table.columns.isin([*columns.drop, *columns.categorical])].select_dtypes(exclude="number")
     cells = {v: name for name, column in texts.items() for v in column.tolist() if type(v) is str and _MARKED(v)}
     text = pd.Series(map(tidy, cells), dtype=str)
@@ -87,7 +91,7 @@ def interpret(column: pd.Series, decimal: str, known: Notation | None = None) ->
 
 
 def _from_text(column: pd.Series, decimal: str, known: Notation | None) -> tuple[pd.Series, Notation]:
-    """Read each distinct text once."""
+    """`interpret` for a column of text. Each distinct text is parsed once."""
     categories = as_categories(column)
     counts = categories.value_counts(sort=False).set_axis(categories.cat.categories)
     counts = counts[~counts.index.str.lower().isin(_NO_NUMBER)]
@@ -108,7 +112,7 @@ def _from_text(column: pd.Series, decimal: str, known: Notation | None) -> tuple
                 refuse(column, categories.isin(amounts), f"may be an amount or a code. Write plain numbers{remedy}")
             return categories, Notation()
         unit = next(iter(named.mode()), "") if known is None else known.get("unit", "")
-        # Money may lack its sign, and new rows their unit. Beside "5k" or "12%", a bare number has no one meaning.
+        # Money may lack its sign, and new rows their unit. Beside "5k" or "12%", a bare number is ambiguous.
         may_be_bare = unit != "%" and (known is not None or plain.all())
         values = values.where((units == unit) | (units == "") & may_be_bare | is_money & (unit == ""))
         notation, fault = Notation(unit=unit), "cannot be read like the column's numbers, in their unit. Correct it"

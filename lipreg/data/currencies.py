@@ -1,7 +1,7 @@
 """Patterns for what may stand before an amount of money."""
 
 CURRENCY = r"[A-Z]{0,2}[$£¥₠-₿]|EUR|USD|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|Rs\.?|kr\.?"
-"""These mark an amount."""
+"""Signs and codes that always mean money."""
 
 OTHER_CURRENCY = (
     "AED|AFN|ALL|AMD|ANG|AOA|ARS|AWG|AZN|BAM|BBD|BDT|BGN|BHD|BIF|BMD|BND|BOB|BSD|BTC|BTN|BWP|BYN|BZD|CDF|CLP|COP|CRC|"
@@ -12,4 +12,4 @@ OTHER_CURRENCY = (
     "ZWG|"
     "R |RM|Rp|Fr[. ]|KSh|Kč|zł"
 )
-"""These may mark an amount or a code."""
+"""Codes that can also be words or brands, so that a column of them is ambiguous."""

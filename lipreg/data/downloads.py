@@ -36,7 +36,7 @@ def manual_fallback(folder: Path, urls: list[str]) -> Iterator[None]:
 
 
 def _download(url: str, md5: str, path: Path) -> None:
-    """The file gets its name only once its checksum is right, so a broken download is never taken for the data."""
+    """Download to a temporary folder and rename once the checksum is right, so that no broken file is left."""
     from torchvision.datasets.utils import download_url
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,7 +53,7 @@ def _read(folder: Path, name: str, md5: str) -> bytes:
         content = gzip.decompress(stored) if path.suffix == ".gz" else stored
     except (OSError, EOFError) as error:
         raise ValueError(f"{path} is damaged ({error}). Delete it to download it again.") from error
-    # A published archive may have been zipped anew, as Debian does; gzip's own checksum has vouched for it.
+    # The MD5 of a published .gz changes if it is compressed again, as Debian does. gzip has checked its content's CRC.
     if not name.endswith(".gz") and hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
         rank_zero_warn(f"{path} differs from the published file. Delete it to download it again.")
     return content

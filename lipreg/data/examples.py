@@ -19,7 +19,7 @@ HALF_TEST: Literal["half_test"] = "half_test"
 
 
 class Notation(TypedDict, total=False):
-    """What a column of text showed about its numbers or dates. New rows may show too little to be read without it.
+    """How a column of text writes its numbers or dates. It is kept because a few new rows may not reveal that.
 
     Attributes:
         unit: The unit or currency, such as ``"kg"``, ``"%"`` or ``"$"``.
@@ -46,7 +46,7 @@ class Examples:
         task: None if only the values of ``y`` can tell.
         num_classes: Set if ``y`` already holds class indices, of which some may not occur.
         test_rows: How many of the last rows are the publisher's test set.
-        held_out: How many rows before those are kept out of training by custom.
+        held_out: How many rows before those form the set's customary validation split.
         val_split: Where validation rows come from unless the user says: None means the held-out rows.
         augment: Whether training uses crops and flips unless the user says.
         decimal: The decimal mark that a table's text showed, or "".
@@ -79,5 +79,5 @@ class Columns:
 
 
 def column_names(names: str | Sequence[str]) -> tuple[str, ...]:
-    """Take a user's argument, in which one name may stand for a list, and a number for its text."""
+    """Return a user's argument, which is one name or several, as a tuple of strings."""
     return (names,) if isinstance(names, str) else tuple(map(str, names))

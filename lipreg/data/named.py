@@ -19,7 +19,7 @@ ADULT_COLUMNS = (
 )
 COD_RNA_URL = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/binary/"
 COD_RNA_FILES = {
-    "cod-rna.r": "65205a3cd47cfad08679aca12c209af7",  # first, so that a broken download cannot leave only the others
+    "cod-rna.r": "65205a3cd47cfad08679aca12c209af7",  # first: a folder with only the other two is not completed
     "cod-rna": "cd14eab76f391e288e6e8e592ae658dd",
     "cod-rna.t": "b876c22c86a33ef262342b12d2718655",
 }

@@ -33,7 +33,7 @@ def add_noise(x: Tensor, y: Tensor | None, level: float, generator: np.random.Ge
 
 
 def redraw_labels(y: Tensor, choices: Tensor, share: float, generator: np.random.Generator) -> Tensor:
-    """Return ``y`` with a random ``share`` of its entries drawn anew from ``choices``, which may give the same again.
+    """Return ``y`` with a random ``share`` of its entries drawn anew from ``choices``, perhaps to the same value.
 
     With equal generators, a larger share redraws the same entries in the same way, and more.
     """

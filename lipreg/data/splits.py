@@ -17,7 +17,7 @@ def split_rows(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the training, validation and test rows. Random splits keep the share of each stratum.
 
-    Held-out rows shuffle too, so that the first rows of any split are a fair sample of it.
+    The validation and test rows are shuffled, so that the first rows of each are a random sample of it.
     """
     generator = Stream.SPLIT.generator(seed)
     pool, test = np.split(np.arange(len(strata)), [len(strata) - examples.test_rows])

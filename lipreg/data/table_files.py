@@ -28,8 +28,8 @@ _DAMAGED = (csv.Error, pd.errors.ParserError, gzip.BadGzipFile, EOFError, zlib.e
 
 
 def open_table(source: Table, wanted: list[str], columns: Columns, usual: str) -> tuple[pd.DataFrame, str]:
-    """Return the table under the header that has the ``wanted`` names, and its decimal mark, or the ``usual`` one."""
-    decimal, doubtful = columns.decimal, ","  # in 1.234 the point is in doubt only in some kinds of file
+    """Return the table whose header has the ``wanted`` names, and its decimal mark: ``usual`` if it shows none."""
+    decimal, doubtful = columns.decimal, ","  # the marks that could also group thousands
     try:
         if isinstance(source, pd.DataFrame):
             require_memory(8 * source.size, "The DataFrame")
@@ -79,7 +79,7 @@ def _read_workbook(path: Path, wanted: list[str]) -> pd.DataFrame:
 
 
 def _read_csv(path: Path, wanted: list[str], columns: Columns) -> tuple[pd.DataFrame, str | None, str]:
-    # Any valid encoding is let through, and UTF-8 is preferred: the library's scores are for prose, not for cells.
+    # The library's scores are tuned for prose, so the threshold accepts every valid decoding, and Unicode is preferred.
     if not (texts := from_bytes(read_within_memory(path), threshold=1e9, cp_isolation=["utf_8", "utf_16", "cp1252"])):
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as 'CSV UTF-8'.")
     content = re.sub(r"\r\n?", "\n", str(min(texts, key=lambda text: text.encoding == "cp1252"))).encode()

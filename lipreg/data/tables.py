@@ -11,7 +11,7 @@ from lipreg.data.columns import NO_LABEL, as_categories, as_known_categories, in
 from lipreg.data.examples import Columns, Examples, Table
 from lipreg.data.features import TableEncoder
 from lipreg.data.table_files import open_table, respelled
-from lipreg.data.targets import FEW_VALUES, refuse_misspelt_labels, twins
+from lipreg.data.targets import FEW_VALUES, near_duplicates, refuse_misspelt_labels
 
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])id|^index|^unnamed: 0)$|[a-z]I[dD]$")
@@ -72,9 +72,11 @@ def _listed(table: DataFrame) -> str:
 
 
 def _body(table: DataFrame) -> DataFrame:
-    """Leave out columns without a name, and rows that repeat the header, as joined files have them."""
+    """Leave out columns without a name, and rows that repeat the header, as in concatenated files."""
     repeats = table = table.drop(columns="", errors="ignore")
-    for name in sorted(table, key=lambda name: table[name].dtype.kind == "O"):  # a column of numbers rules out all
+    for name in sorted(
+        table, key=lambda name: table[name].dtype.kind == "O"
+    ):  # a numeric column shows at once that no row does
         cells = repeats[name].tolist() if table[name].dtype.kind == "O" else []
         repeats = repeats.iloc[[row for row, cell in enumerate(cells) if tidy(cell).casefold() == name.casefold()]]
     if len(repeats) == len(table):
@@ -83,7 +85,7 @@ def _body(table: DataFrame) -> DataFrame:
 
 
 def _read_target(column: Series, decimal: str, declared: bool) -> Series:
-    """Return the labels or numbers of the rows that have one. Unless ``declared``, ``NA`` and the like are none."""
+    """Return the labels or numbers of the rows that have one. ``NA`` is missing unless ``declared`` categorical."""
     is_text = declared or column.dtype.kind in "Ob"
     labels = as_categories(column, literal=True) if is_text else column
     if (absent := labels.isna() | (is_text and not declared and labels.str.lower().isin(NO_LABEL))).all():
@@ -109,14 +111,14 @@ def _refuse_totals(table: DataFrame) -> None:
 
 
 def _is_usable(column: Series) -> bool:
-    """Leave out row numbers, and text that hardly ever repeats, such as names: it could only be learnt by heart."""
+    """Whether a column can generalize. Row numbers cannot, nor can text that hardly ever repeats, such as names."""
     name, distinct, is_text = str(column.name), column.nunique(), column.dtype == "category"
     if is_text and distinct > max(FEW_VALUES, column.count() / 2):
         reason = f"holds text that seldom repeats, such as {column.dropna().iloc[0]!r}. Add it to categorical"
     elif _IDENTIFIER.search(name) and distinct == len(column) > FEW_VALUES:
         reason = "seems to number the rows, which in a sorted table gives the target away. Rename it"
     else:
-        if is_text and (alike := twins(column.cat.categories)):
+        if is_text and (alike := near_duplicates(column.cat.categories)):
             rank_zero_warn(f"Column {name!r} has values that differ only in case or a full stop: {alike}.")
         return distinct > 0
     rank_zero_warn(f"Column {name!r} is left out: it {reason} to use it, or add it to drop.")

@@ -38,7 +38,7 @@ def code_target(examples: Examples, task: Task | None) -> tuple[np.ndarray, list
     return indices.astype(np.int64), labels.tolist()
 
 
-def twins(names: Iterable[str]) -> list[str]:
+def near_duplicates(names: Iterable[str]) -> list[str]:
     """Return the first few names that differ from another only in case, width or a closing full stop."""
     keys = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names}
     counts = Counter(keys.values())
@@ -46,10 +46,10 @@ def twins(names: Iterable[str]) -> list[str]:
 
 
 def refuse_misspelt_labels(labels: Series) -> Series:
-    """Return a table's text labels, unless a slip of the hand or a cut-off file would become a class."""
+    """Return a table's text labels, unless a typo or a truncated file would become a class."""
     counts, last = labels.value_counts(), labels.iloc[-1]
     remedy = "Correct that, or add the target to categorical if they are different classes."
-    if alike := twins(counts.index):
+    if alike := near_duplicates(counts.index):
         raise ValueError(
             f"The target {labels.name!r} has labels that differ only in case or a full stop: {alike}. {remedy}"
         )

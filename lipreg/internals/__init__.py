@@ -1,1 +1,1 @@
-"""Every private name of torch and of Lightning that lipreg relies on. `tests/test_internals.py` watches each."""
+"""Every private name of torch, Lightning and transformers that lipreg relies on. Tests fail if one changes."""

@@ -67,9 +67,9 @@ def _stepping_optimizers(optimizer: object) -> list[Optimizer]:
 
 
 def _is_inner_step(family: list[Optimizer]) -> bool:
-    """Whether the hook that asks was fired inside another step that fires it too, as by ``super().step()``.
+    """Whether the calling hook belongs to a step nested in another step of the family, as ``super().step()`` is.
 
-    The call stack tells; a counter would be left wrong by an exception, and skip every later step in silence.
+    It reads the call stack, because an exception would leave a depth counter wrong, and every later step skipped.
     """
     frame: Any = inspect.currentframe()
     step = frame = frame.f_back.f_back

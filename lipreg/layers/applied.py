@@ -14,7 +14,7 @@ from lipreg.norms import Convolution
 
 from .sharding import is_sharded
 
-_TORCHS = {nn.Linear.__module__, AnyConvolution.__module__}
+_TORCH_MODULES = {nn.Linear.__module__, AnyConvolution.__module__}
 _PRODUCTS = {"linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
 
 
@@ -36,7 +36,7 @@ def recomputed_weight(module: nn.Module, attribute: str) -> Tensor | None:
 
     Pruning and the older ``weight_norm`` and ``spectral_norm`` set it in a hook, so it is stale after each update.
     """
-    return getattr(_twin(module) if attribute in vars(module) else module, attribute)
+    return getattr(_runnable_copy(module) if attribute in vars(module) else module, attribute)
 
 
 def transformed_weight(module: Any) -> Tensor | None:
@@ -48,43 +48,43 @@ def transformed_weight(module: Any) -> Tensor | None:
         return None
     if any(nn.parameter.is_lazy(each) or is_sharded(each) for each in module.parameters()):
         return None
-    twin, recorder = _twin(module), _AppliedWeights()
-    weight = twin.weight
+    clone, recorder = _runnable_copy(module), _AppliedWeights()
+    weight = clone.weight
     if isinstance(module, nn.Linear):
         shape = [module.in_features]
     else:
         shape = [module.in_channels, *(axis.smallest_size for axis in Convolution.of(module).axes)]
     with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]), recorder:
-        twin.forward(weight.new_zeros(1, *shape))
+        clone.forward(weight.new_zeros(1, *shape))
     applied = next((each for each in recorder.weights if each.shape == weight.shape), None)
     if applied is None or torch.allclose(applied, weight.to(applied), rtol=0, atol=0, equal_nan=True):
         return None
     return applied
 
 
-def _twin(module: nn.Module) -> Any:
-    """A copy in eval mode that may be run without a trace on the module, with any computed weight up to date."""
-    twin = object.__new__(type(module))
-    vars(twin).update(
+def _runnable_copy(module: nn.Module) -> Any:
+    """A copy in eval mode, with any computed weight up to date. Running it does not change the module."""
+    clone = object.__new__(type(module))
+    vars(clone).update(
         {name: copy.copy(value) if isinstance(value, dict | list) else value for name, value in vars(module).items()}
     )
-    twin.training = False
-    for tensors in (own_parameters(twin), own_buffers(twin)):
+    clone.training = False
+    for tensors in (own_parameters(clone), own_buffers(clone)):
         tensors.update({name: tensor.detach().clone() for name, tensor in tensors.items() if tensor is not None})
     if before := {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}:
         for hook in forward_pre_hooks(module):
-            with suppress(Exception), torch.no_grad():  # a hook that needs the input is not about the weight alone
-                hook(twin, ())
+            with suppress(Exception), torch.no_grad():  # a hook that computes a weight needs no input; others may fail
+                hook(clone, ())
         for name in before:
-            if vars(twin)[name] is before[name]:  # a hook may refer to the module itself, and not to its argument
-                vars(twin)[name] = vars(module)[name]
-    return twin
+            if vars(clone)[name] is before[name]:  # the hook may have written to the original module
+                vars(clone)[name] = vars(module)[name]
+    return clone
 
 
 def _has_own_forward(module: nn.Module) -> bool:
     methods = [getattr(type(module), name, nn.Linear.forward) for name in ("forward", "_conv_forward")]
     return isinstance(module, nn.Linear | AnyConvolution) and any(
-        method.__module__ not in _TORCHS for method in methods
+        method.__module__ not in _TORCH_MODULES for method in methods
     )
 
 

@@ -41,7 +41,7 @@ def all_layers(model: nn.Module) -> list[Layer]:
         if isinstance(module, nn.MultiheadAttention):
             inherited[module.out_proj] = labels
         for operator, attribute, suffix, third, optional in weights_of(base):
-            if base is not module and suffix:  # an adapter on one of several matrices has no rule
+            if base is not module and suffix:  # an adapter on one of several matrices is not supported
                 continue
             kind = classes[0] if base is module else f"{classes[0]} with LoRA"
             layer = make(
@@ -66,7 +66,7 @@ def choose_layers(
         layers: Narrows the candidates, if it is given.
         values: One value for all layers, or a mapping from selector to value, in which the first match wins and which
             leaves out the layers that it does not match.
-        is_optional: Tells the layers that count only when *named*: matched by a selector that matches only such layers.
+        is_optional: Whether a layer counts only when *named*, that is, by a selector that matches only optional layers.
     """
     named: set[Layer] = set()
 

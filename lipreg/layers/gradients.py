@@ -46,8 +46,8 @@ class GradientHook:
     @inference_mode(False)
     def _register(self, parameter: Tensor) -> None:
         self._parameter, trainable = parameter, parameter.requires_grad
-        parameter.requires_grad_()  # a frozen one takes no hooks, but keeps those it has
-        self._accumulator = get_gradient_edge(parameter).node  # its hooks last as long as it is referred to
+        parameter.requires_grad_()  # torch refuses a new hook on a frozen parameter, but keeps existing ones
+        self._accumulator = get_gradient_edge(parameter).node  # without a reference, it is freed with its hooks
         self._handles += [
             self._accumulator.register_prehook(self._before_accumulation),
             parameter.register_post_accumulate_grad_hook(self._after_accumulation),
@@ -55,14 +55,14 @@ class GradientHook:
         parameter.requires_grad_(trainable)
 
     def _before_accumulation(self, gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
-        """A later share is converted in a copy, since autograd may hand the same tensor to others."""
+        """Convert a gradient that is added to an existing ``.grad``: in a copy, as autograd may reuse the tensor."""
         self._converted = self._parameter.grad is not None
         if not self._converted or gradients[0] is None:
             return None
         return (self._apply(gradients[0].detach().clone()),)
 
     def _after_accumulation(self, parameter: Tensor) -> None:
-        """The first share is converted where it lies."""
+        """Convert the first gradient in place, once it has become ``.grad``."""
         if not self._converted and parameter.grad is not None:
             self._apply(parameter.grad.detach())
 

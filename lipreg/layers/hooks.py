@@ -1,4 +1,4 @@
-"""A hook that stays behind when its model is copied or pickled."""
+"""A hook that does nothing in a copied or pickled model."""
 
 from typing import Any
 from weakref import ref

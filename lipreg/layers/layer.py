@@ -46,7 +46,7 @@ class Layer:
 
     @property
     def factors(self) -> list[Tensor]:
-        """The parameters that a constraint scales to scale the layer."""
+        """The parameters that a constraint changes."""
         return [self.parameter]
 
     @property
@@ -65,7 +65,7 @@ class Layer:
 
     @property
     def applied_weight(self) -> Tensor:
-        """The weight that the input meets, which differs from `weight` if the module's ``forward`` transforms it."""
+        """The weight that multiplies the input. It differs from `weight` if the module's ``forward`` transforms it."""
         transformed = transformed_weight(self.module)
         return self.weight if transformed is None else transformed
 

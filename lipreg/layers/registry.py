@@ -17,7 +17,7 @@ _registered: WeakKeyDictionary[type, dict[str, int]] = WeakKeyDictionary()  # ea
 
 
 class Weight(NamedTuple):
-    """What a module class says of one of its weights: see `Layer`. ``suffix`` is added to the module's name."""
+    """One weight of a module, with the fields of `Layer`. ``suffix`` is added to the module's name."""
 
     operator: Operator
     attribute: str = "weight"
@@ -63,7 +63,7 @@ def registrations() -> list[tuple[type, str, int]]:
 
 
 def weights_of(module: nn.Module) -> list[Weight]:
-    """The module's own weights that act as linear operators. A registration takes the place of a built-in rule."""
+    """The module's own weights that act as linear operators. A registration overrides a built-in entry."""
     axes = {name: axis for cls in type(module).__mro__[::-1] for name, axis in _registered.get(cls, {}).items()}
     known = [each for each in _built_in(module) if each.attribute not in axes]
     for name, axis in axes.items():

@@ -16,7 +16,7 @@ class Replicas:
     def __init__(self) -> None:
         self.are_several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
-    def share(self, tensors: Sequence[Tensor], device: torch.device | None = None) -> None:
+    def broadcast(self, tensors: Sequence[Tensor], device: torch.device | None = None) -> None:
         """Overwrite the tensors with those of rank 0, in one message on their device or the given one."""
         if self.are_several and tensors:
             message = torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device)
@@ -25,7 +25,7 @@ class Replicas:
             foreach_copy_(list(tensors), [part.view(each.shape) for part, each in zip(parts, tensors, strict=True)])
 
     def least(self, values: list[float], device: torch.device) -> list[float]:
-        """The smallest that any rank has of each value."""
+        """Each value's minimum over the ranks."""
         if not self.are_several:
             return values
         dist.all_reduce(message := torch.tensor(values, dtype=torch.float64, device=device), dist.ReduceOp.MIN)

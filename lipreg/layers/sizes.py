@@ -27,16 +27,16 @@ class InputSizes:
             for module in layer.users
         ]
 
-    def seen(self, news_only: bool = False) -> dict[str, list[Size]]:
+    def seen(self, changed_only: bool = False) -> dict[str, list[Size]]:
         """The sizes for each layer that has been called, by name.
 
         Args:
-            news_only: Leave out the layers that have met no new size since the last call with this option.
+            changed_only: Leave out the layers that have met no new size since the last call with this option.
         """
         called = {
-            layer: hook for layer, hook in self._hooks.items() if hook.sizes != (hook.reported if news_only else ())
+            layer: hook for layer, hook in self._hooks.items() if hook.sizes != (hook.reported if changed_only else ())
         }
-        for hook in called.values() if news_only else ():
+        for hook in called.values() if changed_only else ():
             hook.reported = hook.sizes
         return {
             layer.name: [with_own_padding(layer.module, tuple(map(int, size))) for size in hook.sizes]
@@ -64,7 +64,7 @@ class _Recorder:
         size = tuple((args[0] if args else next(iter(kwargs.values()))).shape[-self.axes :])
         if self.transposed and (len(args) > 1 or "output_size" in kwargs):
             size = tuple(n + 1 for n in size)  # the matrix for any output size is part of that for a longer input
-        if self.grows_with_size:  # only the largest counts, and keeping no more spares torch.compile a graph for each
+        if self.grows_with_size:  # only the largest size counts, and torch.compile would recompile for each one kept
             self.sizes = (tuple(max(lengths) for lengths in zip(size, *self.sizes or [size], strict=True)),)
         elif size not in self.sizes:
             self.sizes += (size,)
@@ -100,6 +100,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        model.train(modes[0][1])  # some modules do more in this method than set the flag
+        model.train(modes[0][1])  # an override of `train` may have undone more than the flags
         for module, training in modes:
             module.training = training

@@ -19,7 +19,7 @@ def storage_of(tensor: Tensor) -> Hashable:
 
 
 class Footprints:
-    """The memory that some layers' weights take up."""
+    """The address ranges of some layers' weights, to find those that overlap."""
 
     def __init__(self, layers: Iterable[Layer] = ()) -> None:
         self._spans: dict[Hashable, list[tuple[range, Layer]]] = defaultdict(list)
@@ -52,7 +52,7 @@ def once_each(scales: Mapping[Layer, float]) -> dict[Layer, float]:
     """One layer for each tied weight, since a weight can be normalized only once.
 
     Raises:
-        ValueError: If that would not normalize the others too. It does for a matrix and its transpose.
+        ValueError: If tied layers have different norms or scales. A matrix and its transpose have the same norm.
     """
     chosen, taken = {}, Footprints()
     for layer, scale in scales.items():

@@ -47,8 +47,8 @@ class GroupSort(nn.Module):
 class HalfAbs(nn.Module):
     """Take the absolute value of every other feature or channel, starting with the first.
 
-    Between orthogonal layers it can do all that sorting pairs does, since that is this function in a basis turned by
-    45 degrees. It keeps the gradient's norm too, and is several times faster than `GroupSort`.
+    Between orthogonal layers it is as expressive as sorting pairs, which is this function in a basis rotated by 45
+    degrees. It keeps the gradient's norm too, and is several times faster than `GroupSort`.
 
     Examples:
         >>> HalfAbs()(torch.tensor([[-1.0, -2.0, 3.0, 4.0]]))
@@ -60,7 +60,7 @@ class HalfAbs(nn.Module):
         if x.ndim < 2:
             raise ValueError(f"HalfAbs needs a (batch, features, ...) input, got shape {tuple(x.shape)}.")
         slopes = (torch.arange(x.shape[1], device=x.device) % 2 * 2 - 1).to(x.dtype)  # below zero: -1, 1, -1, ...
-        # An exported graph has the PReLU, which `lipschitz_bound` knows. Its backward pass is slow on a CPU.
+        # `lipschitz_bound` knows PReLU, so export that. Training avoids it, as its backward pass is slow on a CPU.
         if torch.compiler.is_exporting():
             return nn.functional.prelu(x, slopes)
         signs = x.new_ones(()).copysign(x.detach())

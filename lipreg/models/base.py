@@ -125,7 +125,7 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Keep the random state, which Lightning does not, so that a resumed run drops the same units."""
+        """Keep the random state, which Lightning does not, so that a resumed run draws the same dropout masks."""
         super().on_save_checkpoint(checkpoint)
         if "optimizer_states" in checkpoint:
             checkpoint["random_state"] = {self.device.type: self._random().get_rng_state()}
@@ -198,7 +198,8 @@ class Model(L2Mixin, DARC1Mixin, LCNNMixin, JacobianMixin, LightningModule):
             metrics = {"loss": MeanMetric(nan_strategy="disable"), **self.objective.scores(output)}
             self._metrics = {name: metric.to(self.device).set_dtype(torch.float32) for name, metric in metrics.items()}
         loss, *scores = self._metrics.values()
-        loss.update(self._loss(output, y).float().expand(len(x)))  # "disable" would ignore a weight
+        # Repeating the loss weights it by the batch size: with nan_strategy="disable", MeanMetric ignores `weight`.
+        loss.update(self._loss(output, y).float().expand(len(x)))
         for score in scores:
             score.update(*self.objective.pair(output, y))
 
@@ -267,7 +268,7 @@ class Architecture(Classifier):
 
     @override
     def forward(self, x: Tensor) -> Tensor:
-        """On a CPU, convolutions run about a fifth faster on images whose channels lie last in memory."""
+        # On a CPU, convolutions run about a fifth faster on images whose channels lie last in memory.
         if self.prefers_channels_last and x.is_cpu and x.ndim == 4 and not torch.compiler.is_exporting():
             x = x.movedim(1, -1).contiguous().movedim(-1, 1)  # `memory_format=` would fail under `torch.vmap`
         return self.network(x)

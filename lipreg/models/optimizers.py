@@ -75,7 +75,7 @@ class MuonWithAdamW(Optimizer):
             weight.mul_(1 - lr * weight_decay).sub_(update.reshape(weight.shape), alpha=lr * size)
 
     def _adamw(self, parameters: list[Tensor], lr: float, weight_decay: float) -> None:
-        """Step a throwaway optimizer on this one's state, which so remains the only state to save and load."""
+        """Step a temporary AdamW on this optimizer's ``state``, so that there is one state to save and load."""
         adamw = torch.optim.AdamW(parameters, lr, weight_decay=weight_decay)
         adamw.state = self.state
         inspect.unwrap(type(adamw).step)(adamw)  # without torch's wrapper, which would run the global step hooks again

@@ -27,7 +27,7 @@ class PatchCNN(Architecture):
         input_shape: ``(channels, height, width)``.
         num_classes: The number of classes, or None for a continuous target.
         stages: For each stage, ``(patch, filters, depth)``: a convolution whose kernel and stride are ``patch``, and
-            then ``depth`` 1x1 convolutions.
+            then ``depth`` 1x1 convolutions. The patches' product may be at most 16 times the image's longer side.
         hidden: The width of each dense layer after them.
         dropout: The share of each hidden layer's units that is dropped in training.
         batch_norm: Whether each hidden layer has BatchNorm, which is not orthogonal.

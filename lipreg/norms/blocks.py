@@ -1,7 +1,8 @@
-"""Following a matrix's leading directions closely enough to clip them all.
+"""Clipping a matrix's singular values in a warm-started block Krylov subspace.
 
-An update raises few singular values by much, so a large matrix is clipped within a block of directions that follows the
-weight. Audits set the size of that block, and clip more widely when too much has been missed.
+An update raises few singular values by much, so a large matrix is clipped only near its *block*: a few approximate
+leading singular vectors, kept from update to update. Audits set the block's size, and clip in a larger subspace when
+the norm is still too high.
 """
 
 from collections import defaultdict
@@ -20,9 +21,9 @@ from .trackers import IterativeTracker
 
 _FEW_ROWS = 64  # up to here, clipping the whole matrix costs no more than a block does
 _ROWS_PER_STEP = 4  # the block's size, for each Lanczos step that the pace allows
-_FEW_DIRECTIONS = 32  # up to here, the number of calls matters more than their size
+_FEW_DIRECTIONS = 32  # smaller subspaces are padded into one batch, as the calls cost more than the arithmetic
 _FIRST_CATCH_UP = 32  # the size of the first block that is tried on an excess which an audit has found
-_ROWS_PER_CATCH_UP = 12  # with fewer rows for each one of that block, the exact clip is as quick
+_ROWS_PER_CATCH_UP = 12  # the exact clip is as quick as a block with more than 1/12 of the matrix's rows
 _TOLERATED = 0.01  # an audit leaves an excess of this share alone
 
 
@@ -35,9 +36,9 @@ class BlockTracker(IterativeTracker):
     @classmethod
     def clip_(cls, trackers: Sequence[Self], weights: Sequence[Tensor], bounds: Tensor) -> Tensor:
         """Clip after an update. Return how much was taken from each weight, which is NaN for one that is not finite."""
-        cls.estimates(trackers, weights)  # starting one resets the pace, which must not happen within an audit
+        cls.estimates(trackers, weights)  # a new estimate resets the pace, so start them before any update is counted
         taken: dict[int, Tensor] = {}
-        by_size = defaultdict(list)  # matrices share calls if they are clipped in as many directions, or in few
+        by_size = defaultdict(list)  # matrices whose subspaces have one size are batched
         for index, (tracker, weight) in enumerate(zip(trackers, weights, strict=True)):
             rows = tracker._rows(weight)
             directions = rows if rows <= _FEW_ROWS else 2 * tracker._fit_block(weight, rows)
@@ -61,7 +62,7 @@ class BlockTracker(IterativeTracker):
         return amounts
 
     def _catch_up_(self, weight: Tensor, bound: float) -> None:
-        """Clip within ever larger blocks until an audit is content, or exactly once that would cost no more."""
+        """Clip within ever larger blocks until the norm is within tolerance, or exactly if that is as quick."""
         block, rows = self.block, self._rows(weight)
         assert block is not None
         size, kept = max(_FIRST_CATCH_UP, len(block)), len(block)

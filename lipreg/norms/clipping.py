@@ -17,23 +17,23 @@ from .precision import widened
 
 
 def clip_exactly_(matrix: Tensor, bound: float) -> float:
-    """Clip by an eigendecomposition, for which the host waits. Return the largest entry's size as it was."""
-    size = largest_entry(matrix).item()
-    if not size < math.inf:
-        return size
-    unit = matrix / size
-    if bound < 0.05 * size:  # float32 cannot tell the bound from zero beside singular values that are so much larger
+    """Clip by an eigendecomposition, which waits for the device. Return the largest absolute entry before it."""
+    peak = largest_entry(matrix).item()
+    if not peak < math.inf:
+        return peak
+    unit = matrix / peak
+    if bound < 0.05 * peak:  # float32 cannot tell the bound from zero beside singular values that are so much larger
         unit = widened(unit)
     squares, vectors = torch.linalg.eigh(unit @ unit.T)
-    squares += squares[-1] * 4 * torch.finfo(squares.dtype).eps  # what rounding may have hidden
-    limit = bound / size  # huge for a zero matrix: its square must overflow to infinity, where `**` would raise
+    squares += squares[-1] * 4 * torch.finfo(squares.dtype).eps  # round up by the error of `eigh`
+    limit = bound / peak  # huge for a zero matrix: its square must overflow to infinity, where `**` would raise
     first = int((squares <= limit * limit).sum())  # the values ascend
     kept, vectors = bound / squares[first:].sqrt(), vectors[:, first:]
-    if first == 0:  # nothing of the old matrix is left, so none of its rounding errors should be
+    if first == 0:  # all are clipped: rebuild the matrix, as subtracting from much larger entries would lose precision
         matrix.copy_(((vectors * kept) @ (vectors.T @ unit)).to(matrix.dtype))
     elif first < len(squares):
-        matrix.copy_(unit.mul(size).addmm_(vectors * (size - kept), vectors.T @ unit, alpha=-1).to(matrix.dtype))
-    return size
+        matrix.copy_(unit.mul(peak).addmm_(vectors * (peak - kept), vectors.T @ unit, alpha=-1).to(matrix.dtype))
+    return peak
 
 
 def clip_within_(matrices: Sequence[Tensor], blocks: Sequence[Tensor | None], bounds: Tensor) -> Tensor:
@@ -83,13 +83,13 @@ def _shrinkers(parts: Sequence[Tensor], bounds: Tensor) -> tuple[Tensor, Tensor,
         would hide the bound.
     """
     eps = torch.finfo(bounds.dtype).eps
-    resolution, reach = eps**0.4, eps**-0.35  # in float32, 0.2% and 265 times the bound
+    resolution, widest_ratio = eps**0.4, eps**-0.35  # in float32, 0.2% and 265 times the bound
     scales = torch.stack([largest_entry(part) for part in parts]).flatten()
-    grams = scales.new_zeros(len(parts), *[max(map(len, parts))] * 2)  # a smaller part is as if it had rows of zeros
+    grams = scales.new_zeros(len(parts), *[max(map(len, parts))] * 2)  # smaller parts are padded with zeros
     for gram, part, scale in zip(grams, parts, scales, strict=True):
         gram[: len(part), : len(part)] = (unit := part / scale) @ unit.T
     sizes = grams.diagonal(dim1=1, dim2=2).sum(1).sqrt() * scales
-    levels = bounds.maximum(sizes / reach)
+    levels = bounds.maximum(sizes / widest_ratio)
     grams *= (scales / levels).square()[:, None, None]
     identity = torch.eye(grams.shape[1], dtype=grams.dtype, device=grams.device)
     feasible = cholesky_ex((1 + resolution) * identity - grams).info == 0
@@ -100,7 +100,7 @@ def _shrinkers(parts: Sequence[Tensor], bounds: Tensor) -> tuple[Tensor, Tensor,
     above = (_sign(cayley, resolution / 2) + identity) / 2  # projects on the directions that exceed the bound
     excess = above.bmm(cayley)
     # min(1, 1 / sqrt(x)) = (1 - c) / sqrt(1 - c^2), with c taken as 0 where it is negative.
-    keep = _over_root(identity - excess, torch.baddbmm(identity, excess, excess, alpha=-1), reach / 8)
+    keep = _over_root(identity - excess, torch.baddbmm(identity, excess, excess, alpha=-1), widest_ratio / 8)
     shrink = (identity - keep).masked_fill_(feasible[:, None, None], 0)
     preference = ((cayley + identity).matrix_power(4) / 2 + above).matrix_power(4)
     return shrink, preference, levels
@@ -120,10 +120,10 @@ def _sign(matrices: Tensor, least: float) -> Tensor:
     return matrices
 
 
-def _over_root(numerators: Tensor, squares: Tensor, reach: float) -> Tensor:
-    """``numerators / sqrt(squares)``, for commuting matrices. Roots below ``1 / reach`` give too small a result."""
+def _over_root(numerators: Tensor, squares: Tensor, condition: float) -> Tensor:
+    """``numerators / sqrt(squares)``, for commuting matrices. Roots below ``1 / condition`` give too small a result."""
     identity = torch.eye(squares.shape[1], dtype=squares.dtype, device=squares.device)
-    for _ in range(math.ceil(math.log(reach, 1.5)) + 1):
+    for _ in range(math.ceil(math.log(condition, 1.5)) + 1):
         step = torch.add(1.5 * identity, squares, alpha=-0.5)
         numerators, squares = step.bmm(numerators), step.bmm(squares).bmm(step)
     return numerators

@@ -116,7 +116,7 @@ class Convolution(VectorOperator):
 
     @override
     def laid_out(self, weight: Tensor) -> Tensor:
-        """On a CPU, a wide kernel meets one small image up to five times as quickly with its channels last."""
+        """Channels last for a wide kernel on a CPU, which convolves one small image up to five times as quickly."""
         is_wide = weight.is_cpu and weight.ndim == 4 and weight.numel() >= 2**20
         return weight.contiguous(memory_format=torch.channels_last) if is_wide else weight
 

@@ -11,7 +11,7 @@ _STEPS_BETWEEN_CHECKS = 200
 
 
 class DivergenceWatch:
-    """Keeps the norms that recent steps computed anyway, and looks at them now and then."""
+    """Keeps the norms that recent steps computed anyway, and reads them back every 200 steps."""
 
     def __init__(self, steps: int = 0) -> None:
         self.steps = steps

@@ -28,7 +28,7 @@ def absolute_sums(blocks: Tensor, rows: bool, tap_axes: int = 0) -> Tensor:
     if blocks.numel() <= _CHUNK:
         sums = _absolute(blocks).sum(axes, keepdim=True, dtype=dtype)
     else:
-        # A chunk takes rows from every band, so that each core stays with the part of the weight that it has cached.
+        # A chunk takes rows from every band, so that each core reads the part of the weight that is in its cache.
         bands = blocks.unflatten(row, (math.gcd(blocks.shape[row], _BANDS), -1))
         chunks = bands.split(max(1, _CHUNK * bands.shape[row] // bands.numel()), row)
         parts = (_absolute(chunk).sum(axes, keepdim=True, dtype=dtype) for chunk in chunks)
@@ -39,8 +39,8 @@ def absolute_sums(blocks: Tensor, rows: bool, tap_axes: int = 0) -> Tensor:
 def times(rows: Tensor, matrix: Tensor) -> Tensor:
     """``rows @ matrix``, for one vector or a few.
 
-    On some CPUs MKL gives so thin a product one core, and a batch all of them. So a large matrix is cut into bands,
-    each of which is one stretch of memory.
+    On some CPUs MKL runs such a thin product on one core, but a batched product on all. So a large matrix is cut into
+    contiguous bands, which are multiplied as a batch.
     """
     if matrix.numel() < _BANDED or not matrix.is_cpu:
         return matrix.t().mv(rows) if rows.ndim == 1 else rows.mm(matrix)
@@ -76,7 +76,8 @@ def sampled(weight: Tensor) -> Tensor:
 def fingerprint(weight: Tensor) -> int:
     """A checksum of the weight's bits, from their sums along rows and along columns.
 
-    Sums of integers do not depend on their order, so every rank and device finds the same one.
+    Integer sums do not depend on their order, so every rank and device finds the same one. Unlike a tensor's version
+    counter, it also notices an edit through ``.data``.
     """
     bits = weight.unsqueeze(-1).flatten(1).view({2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize])
     sums = torch.cat([bits.sum(0), bits.sum(1)])
@@ -85,7 +86,7 @@ def fingerprint(weight: Tensor) -> int:
 
 
 def _absolute(chunk: Tensor) -> Tensor:
-    """``|chunk|``, valid until the next call. A new temporary would often be paged in again at each step."""
+    """``|chunk|`` in a buffer that the next call reuses. A new temporary would often cause page faults at each step."""
     size = chunk.numel()
     if size <= _SMALL or size > _CHUNK or chunk.requires_grad or chunk.stride(-1) != 1:
         return chunk.abs()

@@ -22,7 +22,7 @@ from .precision import at_least_single, without_autocast
 # From a random start, this many steps leave a norm 1% low with a chance below 3e-8 * sqrt(dimension), for any spectrum
 # (the bound of Kuczynski and Wozniakowski).
 _STEPS_TO_CONVERGE = 64
-_ALONE = 2**16  # vectors this long gain nothing from sharing calls
+_ALONE = 2**16  # vectors this long gain nothing from batching
 
 
 class Estimate:
@@ -72,12 +72,12 @@ class Estimate:
         self._direction_is_current = False
 
 
-def refine(estimates: Sequence[Estimate], weights: Sequence[Tensor], steps: int, shake: float = 0) -> Tensor:
+def refine(estimates: Sequence[Estimate], weights: Sequence[Tensor], steps: int, start_noise: float = 0) -> Tensor:
     """Advance each estimate by ``steps`` Lanczos steps, and return the norms. One step is one power iteration.
 
     Args:
         weights: Detached, and all of one device and type.
-        shake: How much noise to add to the start, which may lack a direction that has grown since it was found.
+        start_noise: The norm of the noise to add to the start vector, which may lack a direction that has grown since.
     """
     batches: dict[object, list[int]] = defaultdict(list)
     for index, estimate in enumerate(estimates):
@@ -86,7 +86,7 @@ def refine(estimates: Sequence[Estimate], weights: Sequence[Tensor], steps: int,
         batches[length.bit_length() // 2 if length < _ALONE else estimate].append(index)
     with without_autocast(weights[0]):
         norms = [
-            _lanczos([estimates[i] for i in batch], [weights[i] for i in batch], steps, shake)
+            _lanczos([estimates[i] for i in batch], [weights[i] for i in batch], steps, start_noise)
             for batch in batches.values()
         ]
     if len(norms) == 1:
@@ -98,7 +98,7 @@ def refine(estimates: Sequence[Estimate], weights: Sequence[Tensor], steps: int,
 def converge(estimates: Sequence[Estimate], weights: Sequence[Tensor]) -> Tensor:
     """Like `refine`, to well within 1%."""
     most_useful = max(min(len(estimate.v), len(estimate.u) + 1) for estimate in estimates)
-    return refine(estimates, weights, min(_STEPS_TO_CONVERGE, most_useful), shake=0.5)
+    return refine(estimates, weights, min(_STEPS_TO_CONVERGE, most_useful), start_noise=0.5)
 
 
 def estimate_l2(operators: Sequence[Any], weights: Sequence[Tensor], steps: int = 32) -> list[Tensor]:
@@ -130,7 +130,7 @@ def _noise(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return (vector / vector_norm(vector)).to(dtype).to(device)
 
 
-def _lanczos(estimates: list[Estimate], weights: list[Tensor], steps: int, shake: float) -> Tensor:
+def _lanczos(estimates: list[Estimate], weights: list[Tensor], steps: int, start_noise: float) -> Tensor:
     """Run the iteration on ``A^T A / scale^2``. Tensors are shaped (layers, steps, padded length).
 
     The scale is the size of the first product, so that no square overflows or underflows, whatever the weight's size.
@@ -143,9 +143,9 @@ def _lanczos(estimates: list[Estimate], weights: list[Tensor], steps: int, shake
 
     start = basis[:, :1]
     foreach_copy_(basis_rows[0], vs)
-    if shake:
+    if start_noise:
         foreach_copy_(return_rows[0], [noise(len(v), v) for v in vs])
-        start.nan_to_num_().add_(returns[:, :1], alpha=shake).div_(vector_norm(start, dim=2, keepdim=True))
+        start.nan_to_num_().add_(returns[:, :1], alpha=start_noise).div_(vector_norm(start, dim=2, keepdim=True))
     for step, (image, returned) in enumerate(zip(images.split(1, 1), returns.split(1, 1), strict=True)):
         foreach_copy_(image_rows[step], [op.apply(w, v) for (op, w), v in zip(layers, basis_rows[step], strict=True)])
         if not step:
@@ -176,9 +176,9 @@ def _rows(padded: Tensor, vectors: list[Tensor]) -> list[tuple[Tensor, ...]]:
 
 
 def _extend(basis: Tensor, vector: Tensor, out: Tensor) -> None:
-    """Find the unit vector that the vector adds to the basis, or zero once the basis spans all there is.
+    """Orthonormalize the vector against the basis, by Gram-Schmidt. The result is zero if the iteration breaks down.
 
-    A second pass removes the first one's rounding errors. If those were most of the vector, nothing new was in it.
+    A second pass removes the first one's rounding errors. If it halves the vector, that lay in the basis's span.
     """
     columns = basis.mT
     once = vector.baddbmm(vector.bmm(columns), basis, alpha=-1)

@@ -26,7 +26,7 @@ class Operator(ABC):
     """The linear part of a layer.
 
     Attributes:
-        is_diagonal: Whether it only multiplies each entry by a gain, so that all its norms are the same.
+        is_diagonal: Whether it only multiplies each entry by a gain, so that its l1, l2 and l-infinity norms are equal.
     """
 
     is_diagonal = False
@@ -102,7 +102,7 @@ class VectorOperator(Operator):
         return None
 
     def flattened(self) -> "VectorOperator":
-        """The product with the weight taken as a matrix. For most convolutions, its norm is no bound."""
+        """The product with the weight taken as a matrix. For most convolutions, its norm is not an upper bound."""
         return self
 
     def explicit_matrix(self, weight: Tensor) -> Tensor | None:
@@ -243,7 +243,7 @@ class Gain(Diagonal):
         device, dtype = weights[0].device, at_least_single(weights[0].dtype)
         variances = [gain.statistics()[0] for gain in operators]
         if variances[0].dtype != dtype or variances[0].device != device:
-            # Moving and casting stay apart: in one call, they give zeros on Apple's GPUs.
+            # Move and cast in separate calls: in one, they give zeros on Apple's GPUs.
             variances = [(widened(each) if dtype == torch.float64 else each).to(device).to(dtype) for each in variances]
         deviations = foreach_add(variances, [gain.batch_norm.eps for gain in operators])
         foreach_sqrt_(deviations)

@@ -1,4 +1,7 @@
-"""How much effort it takes to keep up with one layer's l2 norm."""
+"""Choosing how many Lanczos steps one layer's l2 estimate gets, and how often it is audited.
+
+A *miss* is the relative error of the quick estimate. The *drift* is the relative error that one update adds.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -23,11 +26,11 @@ _LEVELS = (
     _Effort(12, 1, math.inf),
 )
 _FIRST_AUDITS = (1, 3, 7, 15)  # until the last of these, the effort is not lowered
-_ORDINARY_RATE = 0.002  # above this learning rate, fast movement is met with the greatest caution
+_ORDINARY_RATE = 0.002  # above this learning rate, the drift is also taken to grow with the square of the movement
 _AFTER_A_RISE = 6  # the level that follows a rise of the learning rate
-_PATIENCE = 4  # times the level's square: calm updates before it is lowered, since a large drift comes in bursts
+_PATIENCE = 4  # a level is kept for up to this many updates times its square, since a large drift comes in bursts
 
-# Misses lie far inside the 5% that is promised, since an audit sees only one update of many.
+# These thresholds lie far below the promised 5%, since an audit sees only one update of many.
 _NOTABLE_MISS = 0.006
 _LARGE_MISS = 0.015
 
@@ -43,7 +46,7 @@ class Pace:
         updates: The number of updates so far.
         calm_from: The update from which the effort may be lowered.
         audited_at: The update of the last audit.
-        sample: The entries that it saw.
+        sample: Some entries of the weight at that audit, to tell how fast it moves.
         rate: The learning rate.
         lowest_rate: The lowest learning rate since a rise in it last raised the effort.
     """
@@ -62,7 +65,7 @@ class Pace:
         return _LEVELS[self.level].steps
 
     def expect(self, rate: float) -> None:
-        """Raise the effort at once if the learning rate has doubled, as at a warm restart: an audit comes too late."""
+        """Raise the effort at once if the learning rate has doubled, as at a warm restart, ahead of any audit."""
         if rate > 2 * self.lowest_rate:
             self.level, self.calm_from = max(self.level, _AFTER_A_RISE), self.updates + _LEVELS[0].gap
             self.lowest_rate = rate
@@ -74,7 +77,7 @@ class Pace:
         return self.updates in _FIRST_AUDITS or (self.updates + 1) % _LEVELS[self.level].gap == 0
 
     def adjust(self, miss: float, drift: float | None, sample: list[float]) -> None:
-        """Take in an audit's findings.
+        """Set the effort from an audit's findings.
 
         Args:
             miss: The error that was left after the quick estimate, as a share of the norm.
@@ -83,7 +86,7 @@ class Pace:
         """
         elapsed = self.updates - self.audited_at
         former = self.sample if len(self.sample) == len(sample) else sample
-        moved = math.dist(sample, former) / (math.hypot(*sample) or 1) / elapsed  # in one update, relatively
+        moved = math.dist(sample, former) / (math.hypot(*sample) or 1) / elapsed  # relative change per update
         self.sample, self.audited_at = sample, self.updates
         seen = miss / elapsed if drift is None else drift
         # A direction can also grow unseen below the leading one. That is likely where the entries move fast, and early

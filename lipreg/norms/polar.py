@@ -1,4 +1,4 @@
-"""Wide matrices whose singular values are all the same, and the way back to them after an update. All in place."""
+"""Keeping a wide matrix orthogonal up to a scale, in place: the tangent projection and the polar retraction."""
 
 import math
 
@@ -24,10 +24,10 @@ def orthogonalize_(matrix: Tensor, scale: float, tolerance: float) -> float:
     """Move to the nearest matrix whose singular values are ``scale``, until their squares are within the tolerance.
 
     A Newton-Schulz step, ``W <- W - (W W^T - I) W / 2``, turns an error ``e`` in a square into ``(3 - e) e^2 / 4``. It
-    diverges above ``e = 2``, and a matrix that it does not mend soon gets its polar factor from an SVD instead.
+    diverges above ``e = 2``, and a matrix that does not converge soon gets its polar factor from an SVD instead.
 
     Returns:
-        The largest entry's size as it was, or 0 if no decomposition needed it.
+        0, or if the SVD was needed, the largest absolute entry before it. It is finite unless the matrix is not.
     """
     tolerance = max(tolerance, min(1e-3, 8 * len(matrix) * torch.finfo(matrix.dtype).eps))  # no finer than rounding
     with without_autocast(matrix):
@@ -35,7 +35,7 @@ def orthogonalize_(matrix: Tensor, scale: float, tolerance: float) -> float:
             unit = matrix if scale == 1 else matrix / scale
             excess = unit @ unit.T
             excess.diagonal().sub_(1)
-            error = matrix_norm(excess).item()  # at least that of each square
+            error = matrix_norm(excess).item()  # the Frobenius norm bounds the error of every square
             if error <= tolerance:
                 return 0
             if not error < 1.5 and not math.sqrt(matrix_norm(excess @ excess).item()) < 1.5:

@@ -1,4 +1,4 @@
-"""An l2 norm that is proved at every update, for constraints that may never lag."""
+"""An l2 norm that is proved at every update, for ``strict=True``."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -19,7 +19,7 @@ _FEW_ROWS = 96  # up to here an eigendecomposition is quicker than an estimate a
 class SoundTracker(IterativeTracker):
     """The true norm is never more than 0.05% above the larger of the bound and the norm that this reports.
 
-    ``t^2 I - W W^T`` has a Cholesky factor just when every singular value is below ``t``. That test of an estimate
+    ``t^2 I - W W^T`` has a Cholesky factor if and only if every singular value is below ``t``. Testing an estimate so
     costs a fraction of the eigendecomposition that is needed if it fails. A convolution that is too large for its
     explicit matrix gets its Fourier bound, which is higher than the true norm.
     """

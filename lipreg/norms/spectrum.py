@@ -24,8 +24,9 @@ def spectral_norm(matrix: Tensor) -> Tensor:
 def largest_eigenvalue(batches: Iterable[Tensor]) -> float:
     """An upper bound, tight to 1e-9, on the eigenvalues of many positive semi-definite matrices.
 
-    ``t I - G`` has a Cholesky factor just when every eigenvalue of ``G`` is below ``t``. That test costs a fraction of
-    an eigenvalue, so only one that exceeds all before it is decomposed: about ``log(n)`` of ``n`` in random order.
+    ``t I - G`` has a Cholesky factor if and only if every eigenvalue of ``G`` is below ``t``. That test is far cheaper
+    than a decomposition, so a matrix is decomposed only if it exceeds all before it: about ``log(n)`` of ``n`` in
+    random order.
     """
     record = 0.0
     for grams in batches:

@@ -1,6 +1,6 @@
 """A layer's norm while its weight is trained: computed afresh, or estimated from the previous update's vectors.
 
-The class methods take the trackers of several weights that share a device and a type, and return one norm for each.
+The class methods take the trackers of several weights that share a device and a dtype, and return one norm for each.
 """
 
 import copy
@@ -21,9 +21,9 @@ from .pace import Pace
 from .precision import at_least_single
 
 _AUDIT_STEPS = 12
-_AUDIT_SHAKE = 0.2
+_AUDIT_NOISE = 0.2
 _MOST_FOLLOWED = 4  # of more input sizes than this, updates follow those that last had the largest norms
-_SMALL = 2**16  # a matrix with so few entries costs less in another layer's steps than in fewer steps of its own
+_SMALL = 2**16  # a matrix this small joins the batch with the most steps, which is cheaper than a batch of its own
 
 
 class Tracker:
@@ -101,12 +101,16 @@ class IterativeTracker(Tracker):
         bounds: Tensor | None = None,
         previous: Tensor | None = None,
     ) -> Tensor:
-        """``previous`` holds the norms before the update, for a caller who must not be given one that is too low."""
+        """The norms after an update: quick estimates, or audited ones where an audit is due.
+
+        Args:
+            previous: The norms before the update. An estimate that takes no Lanczos step is not let fall below them.
+        """
         for tracker, weight in zip(trackers, weights, strict=True):
-            if tracker.estimate is None and tracker._fixed_steps:  # a new input size, and no audit to catch up in
+            if tracker.estimate is None and tracker._fixed_steps:  # a new input size, and fixed steps have no audits
                 cls.converge([tracker], [weight])
         estimates = cls.estimates(trackers, weights)
-        if weights[0].is_cuda and torch.cuda.is_current_stream_capturing():  # a graph replays one effort for ever
+        if weights[0].is_cuda and torch.cuda.is_current_stream_capturing():  # a replay cannot adapt its effort
             return refine(estimates, weights, trackers[0]._fixed_steps or _AUDIT_STEPS)
         due = [i for i, tracker in enumerate(trackers) if not tracker._fixed_steps and tracker.pace.count_update()]
         if not due:
@@ -125,7 +129,7 @@ class IterativeTracker(Tracker):
         rows = torch.cat([table, torch.stack([sampled(weights[i]) for i in due])], 1).tolist()
         for index, (true, limit, *rest) in zip(due, rows, strict=True):
             miss, after_two, after_none = (_error(estimate, true, limit) for estimate in rest[:3])
-            # A drift counts for little where the leading value stands so far apart that two steps catch up with it.
+            # With a wide spectral gap, two steps remove nearly all of the error, so a large drift needs little effort.
             drift = min(after_none, 0.005 + 10 * after_two) if trackers[index].steps else None
             trackers[index].pace.adjust(miss, drift, rest[3:] if 2 * true > limit else [])
         norms[due] = audited
@@ -137,13 +141,13 @@ class IterativeTracker(Tracker):
         estimates, by_steps = cls.estimates(trackers, weights), defaultdict(list)
         most = max(tracker.steps for tracker in trackers)
         for index, (tracker, weight) in enumerate(zip(trackers, weights, strict=True)):
-            rides_along = tracker.steps and weight.numel() <= _SMALL and not tracker.operator.spatial_axes
-            by_steps[most if rides_along else tracker.steps].append(index)
+            joins_the_longest = tracker.steps and weight.numel() <= _SMALL and not tracker.operator.spatial_axes
+            by_steps[most if joins_the_longest else tracker.steps].append(index)
         norms: dict[int, Tensor] = {}
         for steps, indices in by_steps.items():
             if steps:
                 values = refine([estimates[i] for i in indices], [weights[i] for i in indices], steps)
-            else:  # Vectors that have stayed behind see a rise along them, but could mistake a turn for a fall.
+            else:  # With stale vectors, `u^T A v` also falls when the singular vectors rotate: trust only a rise.
                 values = torch.stack([estimates[i].value(weights[i]) for i in indices]).abs_()
                 if previous is not None:
                     values.clamp_min_(previous if len(by_steps) == 1 else torch.stack([previous[i] for i in indices]))
@@ -155,7 +159,7 @@ class IterativeTracker(Tracker):
     @classmethod
     def audit(cls, trackers: Sequence[Self], weights: Sequence[Tensor]) -> Tensor:
         """The norms from a search that is deep enough to find what `quick` has missed."""
-        return refine(cls.estimates(trackers, weights), weights, _AUDIT_STEPS, _AUDIT_SHAKE)
+        return refine(cls.estimates(trackers, weights), weights, _AUDIT_STEPS, _AUDIT_NOISE)
 
     @classmethod
     def converge(cls, trackers: Sequence[Self], weights: Sequence[Tensor]) -> Tensor:
@@ -182,12 +186,12 @@ class IterativeTracker(Tracker):
         return estimates
 
     def renewed(self, operator: Operator) -> Self:
-        twin = copy.copy(self)
-        twin.estimate, twin.pace = None, copy.copy(self.pace)
-        return twin
+        tracker = copy.copy(self)
+        tracker.estimate, tracker.pace = None, copy.copy(self.pace)
+        return tracker
 
     def add_sizes(self, sizes: Iterable[Size]) -> bool:
-        """With no size at all, the norm is that on large inputs."""
+        """See `Tracker.add_sizes`. If no size is known after this call, the norm is taken on large inputs."""
         if not self._unsized.spatial_axes:
             return False
         former = self.operator, self.sizes

@@ -97,7 +97,7 @@ def _names(arguments: list[Any]) -> set[str]:
 
 
 def _bytes(value: Any) -> int:
-    """A view can be larger than its storage, when expanded, or keep a larger one alive."""
+    """The larger of a tensor's size and its storage's: an expanded view exceeds its storage, and a slice keeps it."""
     return max(value.nbytes, value.untyped_storage().nbytes()) if isinstance(value, Tensor) else 0
 
 
@@ -111,10 +111,10 @@ def _operator(name: str) -> Callable[..., Any]:
     family, _, overload = name.partition(".")
     function: Any = getattr(getattr(torch.ops.aten, family, None), overload, None)
     is_core = {torch.Tag.core, torch.Tag.pointwise} & set(getattr(function, "tags", ()))
-    # The others change their arguments, or, as backward operators do, write at indices that they do not check.
+    # In-place and `out` variants change their arguments, and backward operators write at unchecked indices.
     if not is_core or family.endswith("_") or "out" in overload or "backward" in family:
         raise ValueError(f"{name} is not one of torch's core operators that a stored network may use")
-    if family.startswith("empty"):  # they would show what the memory held before
+    if family.startswith("empty"):  # uninitialized memory could leak earlier data into the output
         return lambda *args, **kwargs: function(*args, **kwargs).zero_()
     return function
 

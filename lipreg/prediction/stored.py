@@ -90,9 +90,8 @@ def load_model(source: str | os.PathLike[str], network: Builder | None = None) -
     if network is None and not description.keys() & {"architecture", "graph"}:
         raise ValueError(f"{path} holds weights but no network. Give lipreg.predict its builder as network=.")
     try:
-        require_memory(
-            sum(value.nbytes for value in weights.values()), "The network", ""
-        )  # one may be an expanded view
+        # A weight may be an expanded view, and so far larger than the file.
+        require_memory(sum(value.nbytes for value in weights.values()), "The network", "")
         preprocessing = Preprocessing.from_state(description["preprocessing"])
         with torch.random.fork_rng(devices=[]):
             forward = _forward(description, weights, preprocessing, network)
@@ -113,7 +112,7 @@ def _forward(
         return model.eval()
     if "graph" in description:
         return runner(description["graph"], weights, preprocessing.encoder.shape)
-    # The arguments may ask for any width and depth, so the only memory that the layers get is the stored weights.
+    # Stored arguments could ask for any width and depth, so build without memory, and adopt the stored weights.
     with torch.device("meta"), _AtMostTensors(2 * len(weights)):
         model = ARCHITECTURES[description["architecture"]](**description["arguments"])
     model.load_state_dict(weights, assign=True)

@@ -41,5 +41,5 @@ def _run(submit: partial, jobs: Sequence[Job]) -> Outcomes:
     for future in as_completed(futures):
         try:
             yield futures[future], future.result()
-        except RayError as error:  # Ray has run the job again after each lost worker, and given up
+        except RayError as error:  # Ray's retries after lost workers are used up
             yield futures[future], failure(f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}")

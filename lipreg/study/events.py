@@ -14,11 +14,11 @@ from lipreg.study.tables import Tables, snapshot
 
 Curves = Mapping[str, Mapping[int, float]]
 
-MOST_TICKED_RUNS = 40  # of more, TensorBoard's Scalars and Custom Scalars tabs show none until they are ticked
+MOST_TICKED_RUNS = 40  # with more runs, TensorBoard's Scalars and Custom Scalars tabs start with none selected
 
 
 def slug(text: str) -> str:
-    """A file name that recalls the text.
+    """The text as a safe file name.
 
     >>> slug("../Dropout + Projection l-inf 0.5x")
     'dropout-projection-l-inf-0.5x'
@@ -64,7 +64,7 @@ def write_dashboard(results: Tables) -> None:
 
 
 def _write(folder: Path, settings: Mapping[str, Any], metrics: Mapping[str, float], curves: Curves) -> None:
-    """The ``result/`` tags are single points for the HParams tab, and stay out of the charts of curves."""
+    """Write one TensorBoard run. Its ``result/`` tags are single points for the HParams tab, and are in no chart."""
     from torch.utils.tensorboard import SummaryWriter
 
     scores = {f"result/{name}": value for name, value in sorted(metrics.items()) if name.startswith(SPLITS)}

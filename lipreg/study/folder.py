@@ -53,7 +53,7 @@ class Folder:
         """Start a study here, or continue one whose ``settings`` differ at most in having fewer seeds or methods.
 
         Args:
-            fingerprints: What the ``data`` setting is for each number of seeds.
+            fingerprints: The hash of the data for each number of seeds. The stored ``data`` setting must be among them.
         """
         earlier = self.manifest() if self.holds_study else {}
         if stored := earlier.get("settings"):
@@ -102,7 +102,7 @@ class Folder:
         return self.path / "weights" / f"{name}.safetensors"
 
     def checkpoint(self, name: str, keeps_best: bool) -> Path:
-        """Where an unfinished run keeps its progress. A run that must also know its best epoch has another file."""
+        """An unfinished run's checkpoint. One that holds the best epoch too has another name."""
         return self.path / "unfinished" / f"{name}{'-best' * keeps_best}.ckpt"
 
     def delete_weights_except(self, names: Collection[str]) -> None:
@@ -119,7 +119,7 @@ class Folder:
 
 
 def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had only the main score, and the splits' sizes as text. All its seeds may have had one test set."""
+    """Format 1 has only the main score, and the splits' sizes as text. To be safe, seeds count as one test set."""
     *_, test = (int(part.split()[0].replace(",", "")) for part in manifest["about"]["rows"].split(", "))
     classes = manifest["about"].get("classes")
     sample = {"test_rows": test, "overlap": 1.0, "guess": 1 / len(classes) if classes else 0.0}

@@ -21,7 +21,7 @@ def paired_gains(
 
     Args:
         chosen: The rows of ``runs.csv`` that validation chose.
-        baselines: The names of the baselines. The one with the better test score is the harder to beat, and counts.
+        baselines: The names of the baselines. Gains are taken over the one with the better test score.
         scores: The main score, then the further ones.
         sample: The ``test_rows``, the ``overlap`` between seeds and the score of a ``guess``, from ``study.json``.
     """
@@ -43,7 +43,7 @@ def paired_gains(
             for method in methods:
                 differences = values[method] - values[baseline]
                 gain, low, high = _interval(differences, name, sample, contenders * len(scores))
-                # A method that lost a seed is known only by its lucky runs.
+                # If a method failed on some seeds, its mean over the others is biased upwards.
                 clear = low > 0 and learned[method] and differences.count() == values[baseline].count()
                 rows.append((method, noise, f"test_{name}", gain, low, high, baseline, differences.count(), clear))
     return pd.DataFrame(rows, columns=COLUMNS).astype({"clear": bool})
@@ -52,8 +52,8 @@ def paired_gains(
 def _interval(by_seed: Any, score: str, sample: dict[str, float], comparisons: int) -> tuple[float, float, float]:
     """The mean of paired differences, and ends that hold for all comparisons at once (Bonferroni).
 
-    Seeds share rows, so their mean varies more than 1/k of their variance: by ``1/k + overlap`` of it, which is the
-    corrected resampled t of Nadeau and Bengio (2003).
+    The ``k`` seeds share rows, so the variance of their mean is ``1/k + overlap`` times their variance, not ``1/k``:
+    the corrected resampled t-test of Nadeau and Bengio (2003).
     """
     from scipy import stats
 

@@ -24,7 +24,7 @@ from lipreg.study.recipe import Recipe, runs_per_gpu
 from lipreg.study.training import Job, Outcomes, failure, train
 
 WORKER_BYTES, BYTES_PER_VALUE = 2**30, 16
-MOST_WORKERS_ON_WINDOWS = 61  # one process can wait for no more there
+MOST_WORKERS_ON_WINDOWS = 61  # the limit of ProcessPoolExecutor there
 
 _worker: tuple[Recipe, int]  # in a worker process: what its jobs share, and its number
 
@@ -63,7 +63,7 @@ def count_workers(recipe: Recipe, run_bytes: int, asked: int | None) -> int:
 
 
 def _can_fork(recipe: Recipe) -> bool:
-    """A fork shares the data and the imports, but the threads of CUDA, OpenMP and autograd do not survive one."""
+    """Whether workers can be forked, which shares data and imports. CUDA, OpenMP and autograd threads forbid it."""
     if sys.platform != "linux" or recipe.threads > 1 or recipe.gpus:
         return False
     # Whether autograd has started its threads depends on all that this process has done, and only a child can tell.
@@ -84,21 +84,21 @@ def _try_autograd() -> None:
 def _run_in_pool(recipe: Recipe, jobs: Sequence[Job], workers: int) -> Outcomes:
     # Unlike "spawn", loky does not run the user's script again, and it can send classes that the script defines.
     context: Any = multiprocessing.get_context("fork") if _can_fork(recipe) else get_context("loky")
-    lifeline, parents_end = context.Pipe(duplex=False)
+    workers_end, parents_end = context.Pipe(duplex=False)
     numbers = context.SimpleQueue()
     for number in range(workers):
         numbers.put(number)
-    arguments = (recipe, numbers, lifeline, parents_end)
-    with lifeline, ProcessPoolExecutor(workers, context, _start_worker, arguments) as pool, parents_end:
+    arguments = (recipe, numbers, workers_end, parents_end)
+    with workers_end, ProcessPoolExecutor(workers, context, _start_worker, arguments) as pool, parents_end:
         futures = {pool.submit(_work, job): job for job in jobs}
         for future in as_completed(futures):
             yield futures.pop(future), future.result()
 
 
-def _start_worker(recipe: Recipe, numbers: SimpleQueue, lifeline: Connection, parents_end: Connection) -> None:
+def _start_worker(recipe: Recipe, numbers: SimpleQueue, workers_end: Connection, parents_end: Connection) -> None:
     def exit_with_parent() -> None:
-        """The line closes when the parent leaves the pool, is interrupted or is killed."""
-        multiprocessing.connection.wait([lifeline])
+        """The pipe closes when the parent leaves the pool, is interrupted or is killed."""
+        multiprocessing.connection.wait([workers_end])
         os._exit(0)
 
     global _worker

@@ -75,7 +75,7 @@ def main_score(data: NoisyDataModule) -> str:
 
 
 def _model_name(recipe: Recipe) -> str:
-    """A function's name says little, and may be ``<lambda>``, so the layers that it builds count too."""
+    """The model's name. For a function, which may be a ``<lambda>``, it includes a hash of the layers it builds."""
     if not recipe.has_own_network:
         return recipe.model.__name__
     with recipe.isolated():

@@ -183,7 +183,7 @@ def united(earlier: Sequence[Method], later: Sequence[Method]) -> list[Method]:
 
 
 def constraint_args(constraint: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of a candidate's callback. A fraction stands in for the bound that it will set."""
+    """The arguments of a candidate's callback. A ``fraction`` is passed as ``bound``, for the caller to replace."""
     return {"bound" if key == "fraction" else key: value for key, value in constraint.items() if key != "kind"}
 
 

@@ -12,7 +12,7 @@ from lipreg.study.methods import Candidate, Method
 
 SPLITS: tuple[Literal["train", "val", "test"], ...] = ("train", "val", "test")
 MOST_TRIALS = 100_000
-KEPT_SEED = 0  # seeds differ in their validation rows, so the best of them would only be the one with the easiest
+KEPT_SEED = 0  # whose model is kept: choosing among seeds would only pick the easiest validation split
 
 
 def digest(value: Any) -> str:

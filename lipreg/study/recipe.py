@@ -116,7 +116,7 @@ class Recipe:
     def isolated(self) -> Iterator[None]:
         """Hide the messages that each run would repeat, and give the caller its threads and random state back."""
         threads_before, disabled_before = torch.get_num_threads(), logging.root.manager.disable
-        # Lightning asks for this check, with which a CUDA build of torch with no driver looks for one at every step.
+        # Lightning turns the NVML check on. With it, a CUDA build of torch without a driver seeks one at every step.
         environment = {} if torch.cuda.device_count() else {"PYTORCH_NVML_BASED_CUDA_CHECK": "0"}
         torch.set_num_threads(self.threads)
         logging.disable(logging.WARNING)
@@ -148,7 +148,7 @@ def runs_per_gpu(run_bytes: int) -> int:
 
 @torch.no_grad()
 def _values_in_training(model: nn.Module, x: Tensor, batch_size: int) -> int:
-    """Count the parameters, and the outputs of every layer for one batch. The model keeps the hooks that count."""
+    """Count the parameters, and the outputs of every layer for one batch. It leaves hooks on the model."""
     outputs = []
     for module in model.modules():
         if not any(module.children()):

@@ -1,4 +1,4 @@
-"""Lets a long run go on from its last saved epoch after a stop."""
+"""Resuming a long run from its last saved epoch."""
 
 import time
 from pathlib import Path
@@ -13,10 +13,10 @@ SECONDS_BETWEEN_SAVES = 60.0  # so a short run writes nothing
 
 
 class Resumable(Checkpoint):
-    """Saves a checkpoint at the end of an epoch now and then, with the run's curves in it.
+    """Saves a checkpoint at the end of an epoch, at most once a minute, with the run's curves in it.
 
     Attributes:
-        earlier_seconds: How long the run had trained before this process took it up.
+        earlier_seconds: How long the run had trained before it was resumed.
     """
 
     def __init__(self, file: Path, curves: dict[str, dict[int, float]]) -> None:

@@ -15,7 +15,7 @@ from lipreg.data import NoisyDataModule
 from lipreg.data.batches import Samples
 from lipreg.models.base import Architecture
 
-ATTACKED_ROWS, ATTACK_STEPS = 500, 20  # an attack passes over the rows in each step towards each of three classes
+ATTACKED_ROWS, ATTACK_STEPS = 500, 20  # few, as each step is a backward pass for each of three target classes
 SPREAD_ROWS = 2_000
 
 
@@ -70,7 +70,7 @@ class Scoring:
     attack_radius: float
 
     def measure(self, model: Architecture, clean: NoisyDataModule, val_targets: Tensor) -> dict[str, float]:
-        """Take each score on the test split, and on the validation split the one that chooses.
+        """Take each score on the test split, and ``select`` on the validation split too.
 
         Args:
             model: In eval mode.
@@ -99,7 +99,7 @@ class Scoring:
                 self.radius(clean)
             )
         if name.startswith("noisy"):
-            # Every run of a seed meets the same noise, which keeps their differences steady.
+            # Every run of a seed gets the same noise, which lowers the variance of their paired differences.
             generator, scale = torch.Generator().manual_seed(clean.seed), self.test_noise * _deviations(clean)
             batches = (x + scale * torch.randn(x.shape, generator=generator) for x in batches)
         with torch.no_grad():

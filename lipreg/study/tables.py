@@ -150,7 +150,7 @@ class Tables:
             return summary[column].map(SCORES[score].show)
 
         summary = self.summary()
-        # A method that lost some seeds has a mean over other splits, and only over its lucky runs.
+        # A method that failed on some seeds has a mean over other splits, which leaves out its failures.
         comparable = summary["rank"].where(summary["seeds"] == summary.groupby("noise")["seeds"].transform("max"))
         is_best = comparable == comparable.groupby(summary["noise"]).transform("min")
         table = pd.DataFrame(

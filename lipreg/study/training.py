@@ -26,7 +26,7 @@ from lipreg.study.plan import SPLITS, Run
 from lipreg.study.recipe import Recipe, chosen_layers
 from lipreg.study.resuming import Resumable
 
-MEASUREMENTS = 10  # how often in a run the monitor looks; on a small model it costs as much as an epoch
+MEASUREMENTS = 10  # by the monitor in each run; on a small model, each costs as much as an epoch
 COMPLEXITY_ROWS = 256
 
 
@@ -63,7 +63,7 @@ def train(recipe: Recipe, job: Job, worker: int = 0) -> Record:
     try:
         with recipe.isolated():
             record = _train(recipe, job, worker)
-    except SystemExit as error:  # Lightning's answer to Ctrl-C
+    except SystemExit as error:  # Lightning turns Ctrl-C into this
         raise error.__context__ or error from None
     except FloatingPointError as error:
         record = failure(str(error), "diverged")

@@ -133,7 +133,7 @@ def test_a_record_with_any_part_missing_or_replaced_is_named(stored):
 
 def test_a_full_disk_destroys_no_file(stored, monkeypatch):
     resource = pytest.importorskip("resource")
-    monkeypatch.setattr("lipreg.study.report.page.plates", lambda results: [])
+    monkeypatch.setattr("lipreg.study.report.page.captioned_figures", lambda results: [])
     Results(stored).write()
     before = {file: file.read_bytes() for file in stored.rglob("*") if file.is_file()}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -22,7 +22,7 @@ class ShrinkAdapter(Rule):
         (member,) = group.members
         tracker = member.tracker.renewed(member.layer.operator)
         frozen_norm = tracker.converge([tracker], [member.layer.frozen_weight])  # type: ignore[attr-defined]
-        group.replicas.share([frozen_norm])
+        group.replicas.broadcast([frozen_norm])
         if member.bound <= 1.0001 * frozen_norm.item():
             raise ValueError(
                 f"The bound on {member.layer.name!r}, {member.bound:.4g}, is not above its frozen weight's norm, "

@@ -1,5 +1,8 @@
-"""Clip a convolution in l2. Exactly clipped singular values have no kernel of the same size, so the largest one is
-brought down by the smallest change to the kernel that does it, and what then exceeds the bound is rescaled."""
+"""Clip a convolution in l2.
+
+Clipping its singular values exactly would need a larger kernel. So a *cut* lowers the largest singular value by the
+smallest change to the kernel that does it, and any excess that remains is removed by rescaling.
+"""
 
 import torch
 from torch import Tensor
@@ -15,7 +18,7 @@ class ClipKernel(Rule):
     def after_update(self, group: Group, weights: list[Tensor]) -> Tensor:
         _cut(group, weights, group.tracking.quick(group.trackers, weights))
         group.rescale_(weights, norms := group.follow(weights))
-        group.replicas.share(weights)
+        group.replicas.broadcast(weights)
         return norms
 
     def settle(self, group: Group, weights: list[Tensor], norms: Tensor) -> None:
@@ -28,7 +31,7 @@ class ClipKernel(Rule):
                     _cut(alone, [weight], norm)
                 norm = group.tracking.converge(alone.trackers, [weight])
             alone.rescale_([weight], norm, settling=True)
-        group.replicas.share(weights)
+        group.replicas.broadcast(weights)
 
 
 def _cut(group: Group, weights: list[Tensor], norms: Tensor) -> None:

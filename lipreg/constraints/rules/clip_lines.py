@@ -17,10 +17,10 @@ class ClipLines(Rule):
 
 
 def _clip(group: Group, weights: list[Tensor], settling: bool) -> list[Tensor]:
-    """Return the lines' norms as they were."""
+    """Return the norms that the rows, columns or channels had before clipping."""
     lines = list(group.tracking.line_norms(group.trackers, weights))
-    shares = torch.cat([each.flatten() for each in foreach_div(lines, [member.bound for member in group.members])])
-    factors = group.factors(shares, 1.0, settling).split([each.numel() for each in lines])
+    ratios = torch.cat([each.flatten() for each in foreach_div(lines, [member.bound for member in group.members])])
+    factors = group.factors(ratios, 1.0, settling).split([each.numel() for each in lines])
     blocks = [tracker.operator.blocks(weight) for tracker, weight in zip(group.trackers, weights, strict=True)]
     foreach_mul_(blocks, [factor.view(each.shape) for factor, each in zip(factors, lines, strict=True)])
     return lines

@@ -12,7 +12,7 @@ class ClipMatrix(Rule):
             found = group.bounds.new_tensor([m.tracker.clip_exactly_(w, m.bound * group.margin) for m, w in pairs])
         else:
             found = group.tracking.clip_(group.trackers, weights, group.bounds * group.margin)
-        group.replicas.share(weights)
+        group.replicas.broadcast(weights)
         return found
 
     def settle(self, group: Group, weights: list[Tensor], norms: Tensor) -> None:
@@ -22,4 +22,4 @@ class ClipMatrix(Rule):
                 weight.mul_(factor)
             elif factor < 1 or self.strict:
                 member.tracker.clip_exactly_(weight, member.bound * group.margin)
-        group.replicas.share(weights)
+        group.replicas.broadcast(weights)

@@ -1,8 +1,8 @@
 """Spectral normalization in place.
 
-The module holds ``N = c W / sigma(W)`` whenever anything but the optimizer looks. Backward turns the gradient of ``N``
-into that of ``W``; the weight is scaled back to ``W`` for the update, and normalized again after it. The state is
-``gain``, which is ``sigma / c``, and a ``sample`` of ``N``, by which a weight that someone replaced is noticed.
+Outside the optimizer's step, the module holds ``N = c W / sigma(W)``. Backward turns the gradient of ``N`` into that of
+``W``; the weight is scaled back to ``W`` for the update, and normalized again after it. The state is ``gain``, which is
+``sigma / c``, and a ``sample`` of the entries of ``N``, to detect a weight that was loaded or otherwise replaced.
 """
 
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from lipreg.norms import inner_product, sampled, without_autocast
 
 from .base import Group, Member, Rule
 
-_REPLACED = 0.3  # SAM and Lookahead move a weight by less than this share, and it must keep its gain
-_LEAST_GAIN = 1e-12  # weight decay could take W further, to where its gradient overflows; N does not depend on it
+_REPLACED = 0.3  # a weight whose sample moved by more than this share counts as replaced; SAM and Lookahead move less
+_LEAST_GAIN = 1e-12  # under weight decay a smaller gain would overflow the gradient of W; the floor does not change N
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Normalize(Rule):
     def before_update(self, group: Group, weights: list[Tensor]) -> None:
         gains = _gains(group, weights).unbind()
         foreach_copy_([member.state["gain"] for member in group.members], gains)
-        foreach_mul_([member.state["sample"] for member in group.members], 0)  # if the update fails, this is W
+        # Should the update fail, a sample of zeros marks the weight as replaced, so it is taken for W and not for N.
+        foreach_mul_([member.state["sample"] for member in group.members], 0)
         foreach_mul_(weights, gains)
 
     def after_update(self, group: Group, weights: list[Tensor]) -> Tensor:
@@ -69,7 +70,7 @@ class Normalize(Rule):
 
 
 def _gains(group: Group, weights: list[Tensor]) -> Tensor:
-    """``sigma / c`` for each weight; 1 for one that was replaced, and so is the new ``W``."""
+    """``sigma / c`` for each weight. It is 1 for a weight that was replaced, whose entries are taken as ``W``."""
     now = torch.stack([sampled(weight) for weight in weights])
     for member, sample in zip(group.members, now, strict=True):
         if "sample" not in member.state:

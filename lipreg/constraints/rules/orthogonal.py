@@ -11,8 +11,8 @@ from .base import Group, Member, Rule
 
 class Orthogonal(Rule):
     def convert_gradient(self, member: Member, gradient: Tensor, weight: Tensor) -> None:
-        """The optimizer sees only the part of the gradient that turns the weight."""
-        if gradient.is_sparse:  # that part is dense; orthogonalizing after the update removes the rest
+        """Project the gradient on the tangent space of the orthogonal matrices."""
+        if gradient.is_sparse:  # the projection would be dense; orthogonalizing after the update is enough
             return
         operator = member.tracker.operator
         with operator.editing(gradient) as matrix:
@@ -31,5 +31,5 @@ def _orthogonalize(group: Group, weights: list[Tensor], tolerance: float) -> Ten
         with member.tracker.operator.editing(weight) as matrix:
             is_free = member.bound == math.inf
             errors.append(0 if is_free else orthogonalize_(matrix, member.bound * group.margin, tolerance))
-    group.replicas.share(weights)
+    group.replicas.broadcast(weights)
     return group.bounds.new_tensor(errors)

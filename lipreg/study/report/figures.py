@@ -39,35 +39,35 @@ MARKERS = "ox^v<>sDPX*h"
 Styles = Mapping[str, Mapping[str, Any]]
 
 
-class Plate(NamedTuple):
+class Captioned(NamedTuple):
     name: str
     title: str
     caption: str
     figure: Figure
 
 
-def plates(results: Tables) -> Iterator[Plate]:
+def captioned_figures(results: Tables) -> Iterator[Captioned]:
     """Each figure for which there are results."""
     if not results.runs["selected"].any():
         return
     if results.gains["low"].notna().any():
         caption = "Each method's gain on test data, with its interval. Right of the line is better; green is clear."
-        yield Plate("gains", "Gains over the better baseline", caption, gains(results))
+        yield Captioned("gains", "Gains over the better baseline", caption, gains(results))
     caption = (
         "Sharma et al.'s six panels: mean and standard deviation over seeds, at the chosen strengths. (a) is the score "
         "and (f) the loss on test data. The others are lower for a simpler network: (b) the L2 term sums the squared "
         "weights; (c) DARC1 is the largest mean size of any one output; (d) LCNN is the mean squared length of the "
         "outputs; (e) Jacobian is the mean squared slope of the outputs against the inputs."
     )
-    yield Plate("complexity", "Performance and complexity", caption, complexity(results))
+    yield Captioned("complexity", "Performance and complexity", caption, complexity(results))
     if figure := strengths(results):
         caption = "After Gouk et al.'s Figure 1. A bound such as 0.5x is a share of each layer's unconstrained norm."
-        yield Plate("strengths", "Performance against strength", caption, figure)
+        yield Captioned("strengths", "Performance against strength", caption, figure)
     caption = (
         "After Gouk et al.'s Figure {}: means over seeds, at the chosen strengths. The thick lines are the baselines."
     )
-    yield Plate("norms", "Operator norm of each dense and convolution layer", caption.format(2), norms(results))
-    yield Plate("curves", "Learning curves", caption.format(3), curves(results))
+    yield Captioned("norms", "Operator norm of each dense and convolution layer", caption.format(2), norms(results))
+    yield Captioned("curves", "Learning curves", caption.format(3), curves(results))
 
 
 def gains(results: Tables) -> Figure:

@@ -11,7 +11,7 @@ import matplotlib.style
 import pandas as pd
 
 from lipreg.files import write_whole
-from lipreg.study.report.figures import STYLE, Plate, plates
+from lipreg.study.report.figures import STYLE, Captioned, captioned_figures
 from lipreg.study.scores import SCORES, Score
 from lipreg.study.tables import Tables
 
@@ -57,16 +57,16 @@ def _cell(score: Score, by_seed: pd.Series, gain: Any) -> dict[str, Any]:
     return cell
 
 
-def _save_figures(results: Tables) -> Iterator[tuple[Plate, str]]:
+def _save_figures(results: Tables) -> Iterator[tuple[Captioned, str]]:
     """Write each figure as a PDF file, and yield it with its SVG in base64."""
     folder = results.path / "figures"
     with matplotlib.style.context(["default", STYLE]):
-        for plate in plates(results):
-            plate.figure.savefig(pdf := io.BytesIO(), format="pdf")
-            write_whole(folder / f"{plate.name}.pdf", pdf.getvalue())
-            plate.figure.set_layout_engine("none")  # laying out takes longer than drawing, and is done
-            plate.figure.savefig(svg := io.BytesIO(), format="svg")
-            yield plate, base64.b64encode(svg.getvalue()).decode()
+        for captioned in captioned_figures(results):
+            captioned.figure.savefig(pdf := io.BytesIO(), format="pdf")
+            write_whole(folder / f"{captioned.name}.pdf", pdf.getvalue())
+            captioned.figure.set_layout_engine("none")  # laying out takes longer than drawing, and is done
+            captioned.figure.savefig(svg := io.BytesIO(), format="svg")
+            yield captioned, base64.b64encode(svg.getvalue()).decode()
 
 
 def _as_text(value: object) -> str:
