@@ -60,7 +60,7 @@ def clip_within_(matrices: Sequence[Tensor], blocks: Sequence[Tensor | None], bo
         else:
             matrix.addmm_((each @ basis).T, part, alpha=-1)
         torch.mm(turns[index, : len(block), : len(part)], basis, out=block)
-    foreach_mul_(matrices, (bounds / levels).nan_to_num_(1).unbind())
+    foreach_mul_(list(matrices), (bounds / levels).nan_to_num_(1).unbind())
     return matrix_norm(shrink)
 
 

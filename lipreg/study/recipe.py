@@ -95,7 +95,8 @@ class Recipe:
         by_model: dict[str, list[Run]] = {}
         for run in runs:
             by_model.setdefault(json.dumps(run.model_args), []).append(run)
-        sizes, obstacles = [], {}
+        sizes = []
+        obstacles: dict[str, str | None] = {}
         with self.isolated():
             try:
                 self.trainer()
