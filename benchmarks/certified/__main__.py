@@ -1,6 +1,6 @@
 """Certified l2 accuracy of plain layers under lipreg's projection, against deel-torchlip's orthogonal layers.
 
-Both contenders get the same widths, centring, free head, margin loss, batches and grid of settings. Each trains every
+Both contenders get the same network, centring, free head, margin loss, batches and grid of settings. Each trains every
 setting with seed 0, and then the one with the best certified accuracy on validation with the other seeds. Shorter runs
 of that setting give the plot against training time. `lipreg.certify` scores them all, on the whole test set.
 """

@@ -21,7 +21,7 @@ def describe(name: str, outcomes: dict[str, Outcome]) -> str:
     row, means = ROWS[name], {}
     lines = [f"{name}: {row.source}, l2 radius {row.radius:.3g}, {row.epochs} epochs"]
     for contender, (setting, seeds, _) in outcomes.items():
-        means[contender] = score = Score(*map(mean, zip(*seeds, strict=True)))
+        means[contender] = score = _mean(seeds)
         each = ", ".join(f"{seed.certified:.1%}" for seed in seeds)
         lines += [
             f"{contender} chose {setting}",
@@ -34,12 +34,17 @@ def describe(name: str, outcomes: dict[str, Outcome]) -> str:
             _verdict(f"time {ours.seconds:.0f} s", f"at most {60 * row.minutes:g} s", ours.seconds <= 60 * row.minutes),
         ]
         if theirs := means.get("deel-torchlip"):
+            ours = _mean(outcomes["lipreg"].seeds[: len(outcomes["deel-torchlip"].seeds)])  # of the seeds that both have
             gap, share = 100 * (ours.certified - theirs.certified), ours.seconds / theirs.seconds
             lines += [
                 _verdict(f"certified against torchlip {gap:+.2f} points", "at least 0", gap >= 0),
                 _verdict(f"time against torchlip {share:.2f}x", "at most 0.5", share <= 0.5),
             ]
     return "\n  ".join(lines)
+
+
+def _mean(scores: list[Score]) -> Score:
+    return Score(*map(mean, zip(*scores, strict=True)))
 
 
 def _verdict(measured: str, target: str, met: bool) -> str:

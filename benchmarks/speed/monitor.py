@@ -1,6 +1,7 @@
 """The complexity monitor: one measurement, as a share of an epoch's training steps."""
 
 import tempfile
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
@@ -69,7 +70,7 @@ def contenders(case: Case, rows: int) -> Contenders:
         accelerator="cpu",
         max_epochs=1,
         callbacks=[LambdaCallback(on_train_batch_end=stop)],
-        logger=TensorBoardLogger(folder.name),
+        logger=(logger := TensorBoardLogger(folder.name)),
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -81,6 +82,7 @@ def contenders(case: Case, rows: int) -> Contenders:
         monitor.on_train_epoch_end(trainer, model)
         monitor.on_train_epoch_start(trainer, model)
 
+    weakref.finalize(end_of_epoch, logger.finalize, "success")  # its thread must stop writing before the folder goes
     return {"lipreg": end_of_epoch, "step": step}
 
 

@@ -21,7 +21,7 @@ def margin_loss(logits: Tensor, labels: Tensor, head: Tensor, radius: float, tem
         logits: `z`, of shape `(m, classes)`. A single output is read as the logit of class 1 against class 0.
         labels: The `m` class indices `y`.
         head: The last layer's weight, with a row `w_j` for each logit. It gets a gradient too.
-        radius: The distance to train for. About 1.5 times the radius to certify works well.
+        radius: The distance to train for. About 1.5 to 3 times the radius to certify works well.
         temperature: `T`, in the units of the radius. Towards 0, the loss becomes `max(0, radius - min_j d_j)`.
 
     Examples:

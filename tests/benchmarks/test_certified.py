@@ -1,16 +1,19 @@
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from sklearn.datasets import load_digits
 from torch import nn
 
 from benchmarks.certified import __main__ as benchmark
 from benchmarks.certified.results import Results
 from benchmarks.certified.rows import ROWS, Row
-from benchmarks.certified.training import CONTENDERS, Run, Score, Setting
-from lipreg import lipschitz_bound
+from benchmarks.certified.training import CONTENDERS, Run, Score, Setting, train
+from lipreg import NoisyDataModule, lipschitz_bound
+from lipreg.models import PatchCNN
 
 torchlip = pytest.importorskip("deel.torchlip")
 
@@ -42,12 +45,23 @@ def test_cross_entropy_learns_under_autocast(contender):
     assert 0.2 < score.certified < score.accuracy
 
 
-def test_the_yaml_file_has_a_setting_of_the_first_row():
-    config = yaml.safe_load((Path(__file__).parents[2] / "configs/mnist-certified.yaml").read_text())
-    row, model = ROWS["mnist-1min"], config["model"]["init_args"]
+@pytest.mark.parametrize(("name", "row"), [("mnist", ROWS["mnist-1min"]), ("cifar10", ROWS["cifar10"])])
+def test_each_yaml_file_has_a_setting_of_its_row(name, row):
+    config = yaml.safe_load((Path(__file__).parents[2] / f"configs/{name}-certified.yaml").read_text())
+    model = config["model"]["init_args"]
     assert (model["optimizer"], model["lr"], model["radius"] / 2, model["temperature"] / 2) in row.grid
-    assert (config["certify"] / 2, tuple(model["hidden"])) == (row.radius, row.hidden)
+    assert config["certify"] / 2 == pytest.approx(row.radius, rel=1e-3)
+    defaults = inspect.signature(PatchCNN).parameters
+    assert tuple(model.get("hidden", defaults["stages"].default + defaults["hidden"].default)) == row.hidden
     assert (config["trainer"]["max_epochs"], config["data"]["batch_size"]) == (row.epochs, row.batch_size)
+
+
+@pytest.mark.parametrize("contender", CONTENDERS)
+def test_the_convolutional_network_learns(contender):
+    images, labels = load_digits(return_X_y=True)
+    data = NoisyDataModule(((15 * images).astype("uint8").reshape(-1, 8, 8), labels)).variant(noise=0.0, seed=0)
+    score = train(Run(contender, "digits", 0.25, ((2, 4, 0), (2, 16, 0), 16), 3, 128, LEARNING, 0, False), data)
+    assert 0.2 < score.certified < score.accuracy
 
 
 def test_the_choice_reads_validation_only():
