@@ -60,7 +60,7 @@ def search(x: Tensor, steps: int = STEPS) -> Search:
     def grid(name: str, *values: float) -> list[Setting]:
         return [{"lr": lr, name: value} for lr, value in product(RATES, values)]
 
-    grids = {
+    grids: dict[str, list[Setting]] = {
         "Adam": [{"lr": lr} for lr in (1e-4, 2e-4, 3e-4, 5e-4, 1e-3, 2e-3, 3e-3, 1e-2)],
         "Weight decay": grid("decay", 0.1, 0.3, 1, 3),
         "Penalty towards the start": grid("pull", 3e-4, 1e-3, 3e-3, 1e-2),

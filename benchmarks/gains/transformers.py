@@ -19,7 +19,7 @@ from lipreg.constraints import project_after_step
 from lipreg.models import MuonWithAdamW
 
 CONTEXT, BATCH_SIZE, STEPS = 32, 16, 500
-RATES = 0.001, 0.003, 0.01, 0.03, 0.1, 0.3
+RATES = 0.001, 0.003, 0.01, 0.02, 0.03, 0.1, 0.3
 DECAYS, BOUNDS = (0.03, 0.1, 0.3, 1), (1, 2, 3, 5)
 
 

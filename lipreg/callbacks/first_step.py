@@ -134,7 +134,7 @@ class FirstStep:
 
 def _input_of(part: nn.Module, model: nn.Module, call: Call, default: Tensor) -> Tensor:
     """What the part is first given in this call of the model. The call goes no further."""
-    found = []
+    found: list[Any] = []
 
     def stop(_: nn.Module, args: tuple[Any, ...]) -> None:
         found.extend(args[:1])

@@ -14,10 +14,16 @@ from transformers import TrainerCallback
 from lipreg.callbacks.constraint import ConstraintCallback
 from lipreg.constraints import Constraint
 from lipreg.files import write_whole
-from lipreg.internals.transformers import TRAINING_LOOP, checkpoint_folder, resumed_checkpoint, running_methods
+from lipreg.internals.transformers import (
+    TRAINING_LOOP,
+    checkpoint_folder,
+    resumed_checkpoint,
+    running_methods,
+    running_trainer,
+)
 from lipreg.layers import LocalHook
 
-from .monitor import constraints_of, running_trainer
+from .monitor import constraints_of
 
 STATE_FILE = "lipreg.pt"
 VERSION = 1
