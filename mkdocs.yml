@@ -32,6 +32,8 @@ nav:
   - Guides:
       - guides/robustness.md
       - guides/certified-accuracy.md
+      - guides/high-rates.md
+      - guides/keep-learning.md
       - guides/fine-tuning.md
       - guides/transformers.md
       - guides/wgan.md

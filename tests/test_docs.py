@@ -45,8 +45,8 @@ def test_the_code_on_a_page_runs(page, monkeypatch):
             assert result.returncode == 0, result.stderr
 
 
-def test_the_readme_example_trains_and_its_checkpoint_loads_without_lipreg():
-    model, training = (code for language, code in blocks(ROOT / "README.md") if language == "python")
+def test_the_first_run_trains_and_its_checkpoint_loads_without_lipreg():
+    model, training, _ = (code for _, code in blocks(ROOT / "docs/install.md"))
     assert "lipreg" not in model
     namespace = {}
     exec(model + training, namespace)
@@ -55,11 +55,11 @@ def test_the_readme_example_trains_and_its_checkpoint_loads_without_lipreg():
         "import sys; sys.modules['lipreg'] = None\n"
         f"{model}\n"
         "net = Model.load_from_checkpoint(sys.argv[1], weights_only=True).net\n"
-        "print(max(w.abs().sum(1).max().item() for w in net.parameters() if w.ndim == 2))"
+        "print(max(torch.linalg.matrix_norm(w, 2).item() for w in net.parameters() if w.ndim == 2))"
     )
     path = namespace["trainer"].checkpoint_callback.best_model_path
     result = subprocess.run([sys.executable, "-c", reader, path], capture_output=True, text=True)
-    assert float(result.stdout) == pytest.approx(6), result.stderr
+    assert float(result.stdout) == pytest.approx(2, rel=0.01), result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
