@@ -54,5 +54,5 @@ def target(met: bool) -> str:
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |".replace("|  |", "| |") for row in (heading, *rows)]
+    lines = ["|" + "".join(f" {cell} |" if cell else " |" for cell in row) for row in (heading, *rows)]
     return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:]])

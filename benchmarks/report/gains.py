@@ -39,7 +39,7 @@ def transformers(runs: pd.DataFrame) -> Section:
             wider.verdict,
             f"1.6, a range three times as wide: {target(wider.mean >= math.log2(3))}",
         ],
-        ["Clipping lowers Muon's best loss, in Muon's place", muon.show(3), muon.verdict, ""],
+        ["Adam with clipping has a lower best loss than Muon", muon.show(3), muon.verdict, ""],
     ]
     rows.append(["Doublings within 0.1 of AdamW's best", *(f"{span:.1f}" for span in spans[losses.columns].mean())])
     text = f"{table(['Rate', *losses], rows)}\n\n{table(CLAIMS, claims)}"
