@@ -31,11 +31,13 @@ class Call:
     Attributes:
         path: Where the input is: its position in ``args`` or its key in ``kwargs``, then its key within that argument
             if the argument is a dict.
+        chosen: The input's name, if `of` had several tensors to choose from.
     """
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     path: KeyPath = (0,)
+    chosen: str = ""
 
     @classmethod
     def around(cls, model: Model, x: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Self:
@@ -78,7 +80,8 @@ class Call:
             kinds = abridged(type(value).__name__ for *_, value in arguments) or "nothing"
             raise TypeError(f"The model's input must be a tensor, but it would be called with {kinds}.")
         name = input_name or _input_among({name: tensor for name, (_, tensor) in tensors.items()})
-        return cls(tuple(args), dict(kwargs), tensors[one_of("input_name", name, tensors)][0])
+        path, _ = tensors[one_of("input_name", name, tensors)]
+        return cls(tuple(args), dict(kwargs), path, name if len(tensors) > 1 else "")
 
     @property
     def input(self) -> Tensor:

@@ -41,7 +41,12 @@ def transformers(runs: pd.DataFrame) -> Section:
         ],
         ["Adam with clipping has a lower best loss than Muon", muon.show(3), muon.verdict, ""],
     ]
-    rows.append(["Doublings within 0.1 of AdamW's best", *(f"{span:.1f}" for span in spans[losses.columns].mean())])
+    rows.append(
+        [
+            "Width of the range within 0.1 of AdamW's best, in doublings of the rate",
+            *(f"{span:.1f}" for span in spans[losses.columns].mean()),
+        ]
+    )
     text = f"{table(['Rate', *losses], rows)}\n\n{table(CLAIMS, claims)}"
     return Section(text, lambda: _lines(losses, "learning rate", "held-out loss", xscale="log"))
 

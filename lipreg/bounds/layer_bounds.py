@@ -25,6 +25,7 @@ class LayerBounds:
 
     Args:
         pattern: ``True`` for the whole model, or a glob for the names or class names of its submodules.
+        input_name: Which of a network's several inputs the constant is for. See `Call.of`.
 
     Attributes:
         layers: Those of the given layers that lie in one of the networks.
@@ -32,8 +33,15 @@ class LayerBounds:
     """
 
     def __init__(
-        self, model: nn.Module, layers: Sequence[Layer], pattern: bool | str, constant: float, p: float
+        self,
+        model: nn.Module,
+        layers: Sequence[Layer],
+        pattern: bool | str,
+        constant: float,
+        p: float,
+        input_name: str | None,
     ) -> None:
+        self._input_name = input_name
         self._parts = {
             module: _Part(module, name, _within(module, layers), constant, p)
             for module, name in _networks(model, pattern, layers).items()
@@ -52,6 +60,10 @@ class LayerBounds:
         """
         self._on_traced = None if replicas.are_several and len(self._parts) > 1 else on_traced
         return [module.register_forward_pre_hook(LocalHook(self._on_call), with_kwargs=True) for module in self._parts]
+
+    def chosen_inputs(self) -> list[str]:
+        """The name of the input that the constant is for, in each network that has been called with several."""
+        return sorted({call.chosen for part in self._parts.values() for call in part.calls.values()} - {""})
 
     def state_dict(self) -> dict[str, Any]:
         """The input shapes that each network has been called with."""
@@ -91,7 +103,7 @@ class LayerBounds:
         """
         if shapes not in part.shapes:
             part.shapes.append(shapes)
-        part.calls[str(shapes)] = Call.of(part.module, args, kwargs).map(lambda x: _zeros(x, x.shape))
+        part.calls[str(shapes)] = Call.of(part.module, args, kwargs, self._input_name).map(lambda x: _zeros(x, x.shape))
         if part.graph is None:
             part.graph = part.trace(shapes)
             if self._on_traced:

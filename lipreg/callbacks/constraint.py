@@ -39,6 +39,7 @@ class ConstraintCallback(Callback):
         self._settled_state: dict[str, Any] | None = None  # matches the weights in the checkpoint being written
         self._last_modules: Mapping[str, nn.Module] | None = None  # by layer name, if `_state` is from the last fit
         self._last_bounds: dict[str, float] = {}  # keeping the detached constraint would keep its model alive
+        self._summary_is_due = False  # with `network`, the layers' bounds may be known only after the first step
         self._averages: list[nn.Module] = []
         self._saving_hooks, self._validation = ExitStack(), ExitStack()
 
@@ -52,6 +53,7 @@ class ConstraintCallback(Callback):
         constraint = Constraint(model, self.settings).attach(optimizers, example_input, self._state_for(model))
         self._constraint = constraint
         rank_zero_info(constraint.summary())
+        self._summary_is_due = bool(self.settings.network) and not constraint.bounds
         return constraint
 
     def detach(self, model: nn.Module) -> None:
@@ -92,6 +94,9 @@ class ConstraintCallback(Callback):
         self._validation.close()
         if self._constraint:  # a schedule may have called `strategy.setup_optimizers`
             self._constraint.follow(trainer.optimizers)
+            if self._summary_is_due and self._constraint.bounds:
+                self._summary_is_due = False
+                rank_zero_info(self._constraint.summary())
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

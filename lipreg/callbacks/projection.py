@@ -31,6 +31,8 @@ class LipschitzProjection(ConstraintCallback):
             validation and checkpoint, and as a rule within 5% in between. The other norms are always exact.
         network: Take ``bound`` as the Lipschitz constant of the whole model or, given a glob for names or class names,
             of each submodule that it matches. The layers get the common bound that this calls for.
+        input_name: With ``network``, the argument of ``forward`` that the constant is for, if it takes several tensors.
+            By default the one with a usual name, such as ``x``, or else the first that is no time or mask.
 
     Examples:
         >>> from lightning import Trainer
@@ -49,8 +51,9 @@ class LipschitzProjection(ConstraintCallback):
         relative: bool = False,
         strict: bool = False,
         network: bool | str = False,
+        input_name: str | None = None,
     ) -> None:
-        super().__init__(ProjectionSettings(bound, p, layers, method, relative, strict, network))
+        super().__init__(ProjectionSettings(bound, p, layers, method, relative, strict, network, input_name))
 
     @cached_property  # Lightning reads it for every hook
     def state_key(self) -> str:  # type: ignore[override]

@@ -136,7 +136,8 @@ class Constraint:
 
     def summary(self) -> str:
         """What is constrained and what is not, and why."""
-        return summarize(self._model, self._settings, self._membership, self._obstacles)
+        inputs = self._network.chosen_inputs() if self._network else []
+        return summarize(self._model, self._settings, self._membership, self._obstacles, inputs)
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs to go on as if it had not stopped: numbers and tensors only."""

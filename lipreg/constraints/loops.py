@@ -23,6 +23,7 @@ def project_after_step(
     relative: bool = False,
     strict: bool = False,
     network: bool | str = False,
+    input_name: str | None = None,
     example_input: Any = None,
 ) -> Constraint:
     """Apply ``W <- W / max(1, ||W||_p / bound)`` now and after each ``optimizer.step()``.
@@ -44,7 +45,7 @@ def project_after_step(
         tensor([[ 1.5000, -0.5000]])
         >>> handle.remove()
     """
-    settings = ProjectionSettings(bound, p, layers, method, relative, strict, network)
+    settings = ProjectionSettings(bound, p, layers, method, relative, strict, network, input_name)
     return Constraint(model, settings).attach([optimizer], example_input)
 
 

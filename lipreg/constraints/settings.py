@@ -31,6 +31,7 @@ class Settings(ABC):
     p = 2.0
     goal = method = ""
     network: bool | str = False
+    input_name: str | None = None
     strict = warns_of_shrinking = False
 
     def __init__(self, name: str, bound: Bound, layers: Selectors | None, relative: bool, below: float | None) -> None:
@@ -72,7 +73,8 @@ class Settings(ABC):
         if self.network:
             from lipreg.bounds.layer_bounds import LayerBounds  # the tracer is slow to import
 
-            return LayerBounds(model, [member.layer for member in members], self.network, members[0].asked, self.p)
+            layers = [member.layer for member in members]
+            return LayerBounds(model, layers, self.network, members[0].asked, self.p, self.input_name)
         return None
 
     @abstractmethod
@@ -94,11 +96,15 @@ class ProjectionSettings(Settings):
         relative: bool = False,
         strict: bool = False,
         network: bool | str = False,
+        input_name: str | None = None,
     ) -> None:
         super().__init__("bound", bound, layers, relative, below=None)
         self.p, self.method = as_order(p), one_of("method", method, get_args(ProjectionMethod))
         self.strict, self.warns_of_shrinking = one_of("strict", strict, (True, False)), not relative
         self.network = network if isinstance(network, str) else one_of("network", network, (True, False, "a glob"))
+        self.input_name = input_name
+        if input_name is not None and not network:
+            raise ValueError("input_name says which input a network's constant is for, so it needs `network`.")
         if method == "orthogonal" and self.p != 2:
             raise ValueError(f"method='orthogonal' sets singular values, so it needs p=2, got p={p!r}.")
         if network and (relative or isinstance(bound, Mapping)):

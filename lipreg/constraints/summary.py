@@ -1,7 +1,7 @@
 """Telling the user which weights a constraint holds and which it leaves free."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -13,16 +13,24 @@ from .rules import Orthogonal
 from .settings import Settings
 
 
-def summarize(model: nn.Module, settings: Settings, membership: Membership, obstacles: Mapping[str, str]) -> str:
-    """``obstacles`` says why some chosen layers can never be held."""
+def summarize(
+    model: nn.Module, settings: Settings, membership: Membership, obstacles: Mapping[str, str], inputs: Sequence[str]
+) -> str:
+    """``obstacles`` says why some chosen layers can never be held, and ``inputs`` what a network's constant is for."""
     held, reasons = [member.layer for member in membership.held], dict(obstacles)
     for member in membership.members:
         idle = "in no optimizer" if member.parameter.requires_grad else "frozen"
         reasons[member.layer.name] = membership.waits_for(member) or idle
     asked = sorted({member.asked for member in membership.members} - {None})
-    amount = " to ".join(dict.fromkeys(f"{each:.4g}" for each in asked[:1] + asked[-1:])) or "a bound yet to be found"
+    amount = " to ".join(dict.fromkeys(f"{each:.4g}" for each in asked[:1] + asked[-1:]))
     kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(layer.kind for layer in held).items()) or "none yet"
     lines = [f"{settings.goal} {amount}{' times its start' * settings.relative} on {len(held)} layer(s): {kinds}."]
+    if not asked:
+        lines = [f"{settings.goal} a bound that is worked out at the network's first call."]
+    if inputs:
+        lines.append(
+            f"The constant is for changes of {abridged(map(repr, inputs))} alone. `input_name` chooses another input."
+        )
     others = [member.layer.name for member in membership.held if not isinstance(member.rule, Orthogonal)]
     if settings.method == "orthogonal" and others:
         lines.append(f"Clipped, as they cannot be orthogonal: {abridged(others, 4)}.")

@@ -18,6 +18,7 @@ from training import Plain, assert_identical, loader, small_cnn, trainer
 
 from lipreg import LipschitzProjection, lipschitz_bound
 from lipreg.constraints import project_after_step
+from lipreg.models import Classifier
 
 SILU_SLOPE = 1.09984
 
@@ -345,3 +346,45 @@ def test_replicas_stay_identical():
     (cnn := small_cnn()).load_state_dict(first)
     assert all(first[name].equal(second[name]) for name, _ in cnn.named_parameters())
     assert product_of_norms(cnn, (1, 6, 6)) <= 2.002
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.control, self.state = nn.Linear(1, 3), nn.Linear(3, 3)
+
+    def forward(self, h, x):
+        return torch.tanh(self.control(x) + 4 * self.state(h))
+
+
+@pytest.mark.parametrize("input_name", [None, "h"])
+def test_of_several_inputs_the_summary_names_the_one_that_is_bounded(input_name):
+    cell, inputs = Cell(), {"h": torch.zeros(4, 3), "x": torch.zeros(4, 1)}
+    with project_after_step(
+        cell, torch.optim.SGD(cell.parameters()), 0.5, 2, network=True, input_name=input_name
+    ) as handle:
+        assert "first call" in handle.summary()
+        cell(**inputs)
+        assert f"changes of {input_name or 'x'!r} alone" in handle.summary()
+    slope = 4 * cell.state.weight if input_name else cell.control.weight
+    assert torch.linalg.matrix_norm(slope, 2).item() == pytest.approx(0.5, rel=0.01)
+    with pytest.raises(ValueError, match="needs `network`"):
+        LipschitzProjection(1, 2, input_name="h")
+
+
+def test_a_trainer_prints_the_layers_bounds_once_they_are_known(monkeypatch):
+    monkeypatch.setattr("lipreg.callbacks.constraint.rank_zero_info", (printed := []).append)
+    batches = DataLoader([(torch.ones(2), 0)] * 3)
+    L.Trainer(
+        max_epochs=1, limit_val_batches=0, barebones=True, callbacks=[LipschitzProjection(3, 2, network=True)]
+    ).fit(Classifier(nn.Linear(2, 2)), batches)
+    before, after = printed
+    assert "first call" in before
+    assert "at most 3 on 1 layer" in after
+
+
+def test_a_layer_that_only_a_fixed_input_passes_through_can_be_left_free():
+    cell, options = Cell(), {"network": True, "input_name": "h", "layers": "state"}
+    with project_after_step(cell, torch.optim.SGD(cell.parameters()), 0.5, 2, **options) as handle:
+        cell(torch.zeros(4, 3), torch.zeros(4, 1))
+    assert handle.bounds == {"state": pytest.approx(0.125, rel=0.01)}
