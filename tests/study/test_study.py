@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import signal
 import sys
 from dataclasses import replace
@@ -360,3 +361,14 @@ def test_a_run_that_stopped_after_its_last_epoch_is_only_measured(tiny, monkeypa
         with pytest.raises(Stop):
             study.run("stopped", workers=1)
     pd.testing.assert_frame_equal(untimed(study.run("stopped", workers=1)), untimed(whole), check_exact=True)
+
+
+def test_a_stored_checkpoint_of_format_1_resumes(tiny, monkeypatch):
+    """It is from the end of the second epoch of this study."""
+    interrupt(study := tiny(methods=[], seeds=1, keep_model=False), "stopped", monkeypatch, after=2)
+    (file,) = Path("stopped/unfinished").iterdir()
+    shutil.copy(stored := Path(__file__).parent / "unfinished_1.ckpt", file)
+    ((_, record), _) = study.run("stopped", workers=1).trials
+    curves = torch.load(stored, weights_only=True)["callbacks"]["Resumable"]["curves"]
+    assert dict(record["history"]["train/loss"][:2]) == curves["train/loss"]
+    assert record["last"]["epoch"] == 4
