@@ -39,7 +39,7 @@ class LayerBounds:
         pattern: bool | str,
         constant: float,
         p: float,
-        input_name: str | None,
+        input_name: str | None = None,
     ) -> None:
         self._input_name = input_name
         self._parts = {

@@ -23,4 +23,4 @@ def test_the_lag_benchmark_prints_a_row(capsys):
 
 def test_the_clipping_benchmark_prints_a_row(capsys):
     clipping.main(["16th", "--data", "digits", "--seeds", "1", "--steps", "2"])
-    assert re.search(r"16th task, % \|( [\d.]+ \(.*?\) \|){3}", capsys.readouterr().out)
+    assert re.search(r"16th task \|( [\d.]+ \(.*?\) \|){3}", capsys.readouterr().out)
