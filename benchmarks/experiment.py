@@ -54,14 +54,15 @@ def folder(title: str, options: argparse.Namespace) -> Path:
 def run(study: Study, options: argparse.Namespace) -> Results:
     """Run the study as the options ask, after saying how long that will take."""
     out = folder(study.title, options)
+    study = quick(study) if options.size == "quick" else study
     study = replace(
-        quick(study) if options.size == "quick" else study,
+        study,
         source=options.source or study.source,
+        data_args={**study.data_args, "data_dir": options.data_dir},
         title=_titled(study.title, options),
         scores=study.scores or (),  # the papers report clean accuracy alone
         keep_model=False,
     )
-    study = replace(study, data_args={**study.data_args, "data_dir": options.data_dir})
     if options.size != "quick" and not options.ray:
         left = timedelta(seconds=round(study.expected_seconds(out, workers=options.workers)))
         print(f"{study.title}: about {left} of training is left on this machine", flush=True)

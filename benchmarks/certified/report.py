@@ -34,9 +34,8 @@ def describe(name: str, outcomes: dict[str, Outcome]) -> str:
             _verdict(f"time {ours.seconds:.0f} s", f"at most {60 * row.minutes:g} s", ours.seconds <= 60 * row.minutes),
         ]
         if theirs := means.get("deel-torchlip"):
-            ours = _mean(
-                outcomes["lipreg"].seeds[: len(outcomes["deel-torchlip"].seeds)]
-            )  # of the seeds that both have
+            shared_seeds = len(outcomes["deel-torchlip"].seeds)
+            ours = _mean(outcomes["lipreg"].seeds[:shared_seeds])
             gap, share = 100 * (ours.certified - theirs.certified), ours.seconds / theirs.seconds
             lines += [
                 _verdict(f"certified against torchlip {gap:+.2f} points", "at least 0", gap >= 0),

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from benchmarks.gains.search import Search
 from lipreg.constraints import project_after_step
-from lipreg.models import MuonWithAdamW
+from lipreg.models.optimizers import build_optimizer
 
 CONTEXT, BATCH_SIZE, STEPS = 32, 16, 500
 RATES = 0.001, 0.003, 0.01, 0.02, 0.03, 0.1, 0.3
@@ -63,11 +63,7 @@ def train(
 ) -> dict[str, float]:
     characters, rows, val, test = text()
     model, warm_up = CharacterModel(characters, width), math.ceil(steps / 10)
-    optimizer: torch.optim.Optimizer
-    if method.startswith("Muon"):
-        optimizer = MuonWithAdamW(model, lr, decay)
-    else:
-        optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=decay, fused=True)
+    optimizer = build_optimizer("muon" if method == "Muon" else "adamw", model, lr, decay, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / warm_up) * (1 + math.cos(math.pi * step / steps)) / 2
     )

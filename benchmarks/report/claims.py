@@ -39,6 +39,11 @@ class Gain(NamedTuple):
         return "gains" if self.low > 0 else "loses" if self.high < 0 else "no clear difference"
 
 
+def cells(gain: Gain | None, digits: int = 1) -> list[str]:
+    """A gain and its verdict, or two empty cells in the row that the others are compared with."""
+    return [gain.show(digits), gain.verdict] if gain else ["", ""]
+
+
 def by_seed(runs: pd.DataFrame, score: str) -> pd.DataFrame:
     """A row for each seed, and a column for each method in the order of the runs."""
     return runs.pivot_table(score, "seed", "method", sort=False)

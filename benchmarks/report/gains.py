@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchmarks.report.claims import Gain, Section, by_seed, strengths, table, target
+from benchmarks.report.claims import Gain, Section, by_seed, cells, strengths, table, target
 
 OURS = ("Jacobian", "Spectral norm", "Clipping l2")
 CLAIMS = ("Claim", "Gain (95% interval)", "Verdict", "Target")
@@ -32,14 +32,13 @@ def transformers(runs: pd.DataFrame) -> Section:
     lower, wider = Gain.of(best["AdamW"] - best["Adam, clipped"]), Gain.of(spans["Adam, clipped"] - spans["AdamW"])
     muon = Gain.of(best["Muon"] - best["Adam, clipped"])
     claims = [
-        ["Clipping lowers AdamW's best loss", lower.show(3), lower.verdict, f"0.05: {target(lower.mean >= 0.05)}"],
+        ["Clipping lowers AdamW's best loss", *cells(lower, 3), f"0.05: {target(lower.mean >= 0.05)}"],
         [
             "More rates come within 0.1 of AdamW's best, in doublings of the rate",
-            wider.show(),
-            wider.verdict,
+            *cells(wider),
             f"1.6, a range three times as wide: {target(wider.mean >= math.log2(3))}",
         ],
-        ["Adam with clipping has a lower best loss than Muon", muon.show(3), muon.verdict, ""],
+        ["Adam with clipping has a lower best loss than Muon", *cells(muon, 3), ""],
     ]
     rows.append(
         [
@@ -64,8 +63,7 @@ def plasticity(runs: pd.DataFrame) -> Section:
     last = 100 * by_seed(runs, curves.index[-1])
     gains = {method: Gain.of(last["Clipping"] - last[method]) for method in last.drop(columns="Clipping")}
     rows = [
-        [method, strengths(runs, method), f"{curve.iloc[0]:.1f}", f"{curve.iloc[-1]:.1f}"]
-        + ([gains[method].show(), gains[method].verdict] if method in gains else ["", ""])
+        [method, strengths(runs, method), f"{curve.iloc[0]:.1f}", f"{curve.iloc[-1]:.1f}", *cells(gains.get(method))]
         for method, curve in curves.items()
     ]
     least = min(gain.mean for gain in gains.values())
@@ -116,8 +114,7 @@ def wrong_labels(runs: pd.DataFrame) -> Section:
     scores = 100 * by_seed(chosen, "test_accuracy")
     gains = {method: Gain.of(scores[method] - scores["Early stopping"]) for method in scores.columns[1:]}
     rows = [
-        [method, strengths(chosen, method), f"{scores[method].mean():.1f}"]
-        + ([gains[method].show(), gains[method].verdict] if method in gains else ["", ""])
+        [method, strengths(chosen, method), f"{scores[method].mean():.1f}", *cells(gains.get(method))]
         for method in scores
     ]
     return Section(table(["Method", "Chosen", "Test accuracy", "Gain over early stopping", "Verdict"], rows))

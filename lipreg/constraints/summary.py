@@ -24,9 +24,9 @@ def summarize(
     asked = sorted({member.asked for member in membership.members} - {None})
     amount = " to ".join(dict.fromkeys(f"{each:.4g}" for each in asked[:1] + asked[-1:]))
     kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(layer.kind for layer in held).items()) or "none yet"
-    lines = [f"{settings.goal} {amount}{' times its start' * settings.relative} on {len(held)} layer(s): {kinds}."]
-    if not asked:
-        lines = [f"{settings.goal} a bound that is worked out at the network's first call."]
+    reached = f"{amount}{' times its start' * settings.relative} on {len(held)} layer(s): {kinds}"
+    pending = "a bound that is worked out at the network's first call"
+    lines = [f"{settings.goal} {reached if asked else pending}."]
     if inputs:
         lines.append(
             f"The constant is for changes of {abridged(map(repr, inputs))} alone. `input_name` chooses another input."
