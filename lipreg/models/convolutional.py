@@ -49,7 +49,7 @@ class PooledCNN(Architecture):
                 convolution = nn.Conv2d(channels, filters, self.kernel_size, padding=self.kernel_size // 2)
                 layers += hidden_layer(convolution, batch_norm)
                 channels = filters
-            layers.append(nn.MaxPool2d(2))
+            layers.insert(-1, nn.MaxPool2d(2))  # it commutes with the ReLU, which then has a quarter of the work
         features = channels * (height // shrinkage) * (width // shrinkage)
         head = dense_layers((features, *self.dense), num_classes, dropout, batch_norm)
         network = nn.Sequential(*layers, nn.Flatten(), *dropout_layer(dropout), *head)
