@@ -10,6 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.utils import _pytree
 
+_TELLS_EXPORTING_APART = torch.__version__ >= "2.14"
+
 AnyBatchNorm = _BatchNorm
 AnyConvolution = _ConvNd
 
@@ -88,5 +90,5 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 
 def is_exporting() -> bool:
-    """``torch.compiler.is_exporting``, which in torch 2.11 is also true under ``torch.compile``."""
-    return torch.compiler._is_exporting_flag
+    """``torch.compiler.is_exporting``, which in older versions of torch is also true under ``torch.compile``."""
+    return torch.compiler.is_exporting() if _TELLS_EXPORTING_APART else torch.compiler._is_exporting_flag
