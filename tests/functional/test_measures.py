@@ -194,7 +194,8 @@ def test_a_cache_and_its_length_are_both_left_as_they_were():
 
 @pytest.mark.filterwarnings("ignore:.*(torch.jit.script|leaves out)")
 def test_scripted_and_lazy_parts():
-    model, x = nn.Sequential(torch.jit.script(nn.BatchNorm1d(2)), nn.LazyLinear(3)), torch.randn(4, 2)
+    script = getattr(torch.jit, "script", lambda module: module)  # torch 2.16 can no longer script a module
+    model, x = nn.Sequential(script(nn.BatchNorm1d(2)), nn.LazyLinear(3)), torch.randn(4, 2)
     assert complexity(model, [x]).totals["lcnn"] == pytest.approx(model.eval()(x).square().sum().item() / 4)
     assert model[1].in_features == 2
 
