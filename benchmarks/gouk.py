@@ -1,9 +1,10 @@
 """What Gouk et al.'s image experiments share."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import compress
 
-from lipreg.study import Method, Results, projection
+from lipreg.study import Method, Results, Study, projection
 from lipreg.study.folder import Record
 
 Bounds = tuple[float, ...]
@@ -29,6 +30,19 @@ def projections(l1: Bounds, l_inf: Bounds) -> list[Method]:
 
 def _by_layer_type(bounds: Bounds) -> Mapping[str, float]:
     return dict(zip(("Conv*", "Linear", "BatchNorm*"), bounds, strict=False))
+
+
+def first_steps(study: Study, rows: int, epochs: int) -> Study:
+    """The start of a large network's protocol, on a sample: enough to see whether the published bounds let it learn."""
+    return replace(
+        study,
+        data_args={**study.data_args, "max_train_rows": rows, "max_eval_rows": 1_000},
+        model_args={**study.model_args, "milestones": ()},
+        trainer_args={"precision": "bf16-mixed"},
+        methods=[method for method in study.methods if method.name != "BatchNorm"],
+        epochs=epochs,
+        published={},
+    )
 
 
 def chosen_records(results: Results) -> dict[str, Record]:

@@ -4,7 +4,7 @@ No bounds are published for the plain network, so validation chooses among fract
 """
 
 from benchmarks.experiment import main
-from benchmarks.gouk import ROWS, projections
+from benchmarks.gouk import ROWS, first_steps, projections
 from lipreg.study import Study, batch_norm, dropout, projection
 
 PUBLISHED = {
@@ -29,6 +29,7 @@ STUDIES = {
         ("VGG19", "VGG19", projections((48, 48), (48, 16)), projections((60, 60), (60, 20))),
     )
 }
+REDUCED = {"VGG19": first_steps(STUDIES["VGG19"], rows=5_000, epochs=4)}
 
 if __name__ == "__main__":
-    main(__file__, __doc__, STUDIES)
+    main(__file__, __doc__, STUDIES, REDUCED)

@@ -1,7 +1,7 @@
 """Gouk et al., Table 3: a VGG-style network on SVHN."""
 
 from benchmarks.experiment import main
-from benchmarks.gouk import ROWS, projections
+from benchmarks.gouk import ROWS, first_steps, projections
 from lipreg.study import Study, batch_norm, dropout
 
 PUBLISHED = 0.9699, 0.9697, 0.9772, 0.9764, 0.9742, 0.9770, 0.9750
@@ -23,6 +23,7 @@ STUDIES = {
         published=dict(zip(ROWS, PUBLISHED, strict=True)),
     )
 }
+REDUCED = {"VGG": first_steps(STUDIES["VGG"], rows=1_000, epochs=30)}
 
 if __name__ == "__main__":
-    main(__file__, __doc__, STUDIES)
+    main(__file__, __doc__, STUDIES, REDUCED)

@@ -1,7 +1,7 @@
 """Gouk et al., Table 4: wide residual networks on CIFAR-100. Every row has BatchNorm, so "None" is its "Batchnorm"."""
 
 from benchmarks.experiment import main
-from benchmarks.gouk import ROWS, projections
+from benchmarks.gouk import ROWS, first_steps, projections
 from lipreg.study import Study, dropout
 
 PUBLISHED = {
@@ -27,6 +27,10 @@ STUDIES = {
     )
     for column, width in {"WRN-16-4": 4, "WRN-16-8": 8}.items()
 }
+REDUCED = {
+    "WRN-16-4": first_steps(STUDIES["WRN-16-4"], rows=5_000, epochs=2),
+    "WRN-16-8": first_steps(STUDIES["WRN-16-8"], rows=5_000, epochs=1),
+}
 
 if __name__ == "__main__":
-    main(__file__, __doc__, STUDIES)
+    main(__file__, __doc__, STUDIES, REDUCED)
