@@ -18,9 +18,9 @@ def methods(l2: Sequence[float], weights: Sequence[float], rates: Sequence[float
     ]
 
 
-def panels(*studies: Results) -> str:
-    """The six panels of the paper's figures as tables of method by noise level, averaged over the studies."""
-    runs = pd.concat([results.runs for results in studies], ignore_index=True).query("selected")
+def panel_tables(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The six panels of the paper's figures, each a table of the chosen runs' means by method and noise level."""
+    runs = runs[runs["selected"]]
     values = {
         "(a) test accuracy": 100 * runs["test_accuracy"],
         "(b) log2 of L2": np.log2(runs["l2"]),
@@ -29,8 +29,15 @@ def panels(*studies: Results) -> str:
         "(e) Jacobian": runs["jacobian"],
         "(f) test loss": runs["test_loss"],
     }
-    tables = [
-        runs.assign(value=value).pivot_table("value", "method", "noise", sort=False).rename_axis(title)
+    return {
+        title: runs.assign(value=value).pivot_table("value", "method", "noise", sort=False)
         for title, value in values.items()
-    ]
-    return "\n\n".join(table.to_string(float_format="{:.3g}".format) for table in tables)
+    }
+
+
+def panels(*studies: Results) -> str:
+    """The six panels as text, averaged over the studies."""
+    tables = panel_tables(pd.concat([results.runs for results in studies], ignore_index=True))
+    return "\n\n".join(
+        table.rename_axis(title).to_string(float_format="{:.3g}".format) for title, table in tables.items()
+    )

@@ -8,16 +8,21 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks import report
-from benchmarks.report import gains, gouk
+from benchmarks.report import gains, gouk, sharma
 from benchmarks.report.claims import Section
 
 ROOT = Path(__file__).parents[2]
-SECTIONS = gains.SECTIONS | gouk.SECTIONS
+SECTIONS = gains.SECTIONS | gouk.SECTIONS | sharma.SECTIONS
 MARKED = re.compile(r"(?<=<!-- made from )(\S+)\.csv -->\n.*?(?=<!-- end -->)", re.DOTALL)
 
 
 def section(name: str, results: Path) -> Section:
-    return SECTIONS[name](pd.read_csv(results / f"{name}.csv", keep_default_na=False, na_values=[""]))
+    """The section made from the files that the name matches. The column ``file`` says which each run is from."""
+    files = sorted(results.glob(f"{name}.csv"))
+    if not files:
+        raise FileNotFoundError(f"{results} has no {name}.csv")
+    runs = [pd.read_csv(file, keep_default_na=False, na_values=[""]).assign(file=file.stem) for file in files]
+    return SECTIONS[name](pd.concat(runs, ignore_index=True))
 
 
 def filled(page: str, results: Path) -> str:
@@ -34,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     page.write_text(text := filled(page.read_text(), options.results))
     for name in MARKED.findall(text):
         if figure := section(name, options.results).figure:
-            figure().savefig(options.docs / "images" / f"{name}.png", dpi=120)
+            figure().savefig(options.docs / "images" / f"{name.removesuffix('-*')}.png", dpi=120)
 
 
 if __name__ == "__main__":
