@@ -35,8 +35,14 @@ class Gain(NamedTuple):
         return mean if math.isnan(self.low) else f"{mean} ({low} to {high})"
 
     @property
+    def is_clear(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+    @property
     def verdict(self) -> str:
-        return "gains" if self.low > 0 else "loses" if self.high < 0 else "no clear difference"
+        if not self.is_clear:
+            return "no clear difference"
+        return "gains" if self.mean > 0 else "loses"
 
 
 def cells(gain: Gain | None, digits: int = 1) -> list[str]:

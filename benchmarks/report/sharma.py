@@ -106,7 +106,7 @@ def _change(values: pd.Series, start: int, end: int) -> pd.Series:
 
 def _cell(values: pd.Series, unit: str) -> str:
     gain = Gain.of(values.dropna().groupby(unit).mean())
-    return f"**{gain.show(2)}**" if gain.low > 0 or gain.high < 0 else gain.show(2)
+    return f"**{gain.show(2)}**" if gain.is_clear else gain.show(2)
 
 
 def _draw(panels: dict[str, pd.DataFrame]) -> Figure:
