@@ -33,7 +33,7 @@ def _by_layer_type(bounds: Bounds) -> Mapping[str, float]:
 
 
 def first_steps(study: Study, rows: int, epochs: int) -> Study:
-    """The start of a large network's protocol, on a sample: enough to see whether the published bounds let it learn."""
+    """The start of a large network's protocol, on a sample, to see whether the published bounds let it learn."""
     return replace(
         study,
         data_args={**study.data_args, "max_train_rows": rows, "max_eval_rows": 1_000},
